@@ -1,0 +1,3 @@
+from lightrft_like.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,93 @@
+"""YAML files, dicts and dotted overrides -> Config."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from lightrft_like.config.base import Section
+from lightrft_like.config.root import Config
+from lightrft_like.errors import UserError, suggestion
+
+ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def load_config(source: ConfigLike, overrides: Mapping[str, Any] | None = None) -> Config:
+    origin = ""
+    if isinstance(source, Config):
+        tree = source.model_dump(mode="json")
+    elif isinstance(source, Mapping):
+        tree = _plain(source)
+    else:
+        tree, origin = _read(Path(source)), f"{source}: "
+    for key, value in (overrides or {}).items():
+        _assign(tree, key, value)
+    try:
+        return Config.model_validate({key: value for key, value in tree.items() if value is not None})
+    except ValidationError as error:
+        raise UserError("\n".join(origin + _explain(problem) for problem in error.errors())) from None
+
+
+def dotted_fields(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from dotted_fields(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys, which would drop a whole section without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1}: '{key.value}' is given twice")
+        return super().construct_mapping(node, deep)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        tree = yaml.load(path.read_bytes(), _UniqueKeyLoader)
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"{path}: {error}") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"{path}: expected sections such as 'model:' and 'data:'")
+    return tree
+
+
+def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    *parents, leaf = key.split(".")
+    for parent in parents:
+        child = tree.get(parent) or {}
+        if parent == "algorithm" and isinstance(child, str):
+            child = {"name": child}
+        if not isinstance(child, dict):
+            raise UserError(f"{key}: '{parent}' is not a section")
+        tree[parent] = tree = child
+    tree[leaf] = value
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        known = [name for name, _ in dotted_fields()] + list(Config.model_fields)
+        return f"unknown key '{key}'.{suggestion(key, known)}"
+    if problem["type"] == "missing":
+        return f"{'model.path' if key == 'model' else key} is required"
+    if problem["type"] == "value_error":
+        return f"{key}.{problem['ctx']['error']}"
+    return f"{key}: {problem['msg']} (got {problem['input']!r})"

@@ -1,0 +1,77 @@
+"""The whole configuration, and the checks that span sections."""
+
+from typing import Any
+
+from lightrft_like.config.algorithm import AlgorithmConfig
+from lightrft_like.config.base import Section
+from lightrft_like.config.sections import (
+    DataConfig,
+    ModelConfig,
+    OptimConfig,
+    Rewards,
+    RolloutConfig,
+    RunConfig,
+    StrategyConfig,
+)
+from lightrft_like.errors import UserError
+
+_CRITIC_KEYS = ("model.critic_path", "optim.critic_learning_rate")
+_UNUSED_BY = {
+    "train": ("data.rows_per_step",),
+    "sft": ("rewards", "algorithm.", "rollout.", "optim.updates_per_step", "optim.epochs_per_step", *_CRITIC_KEYS,
+            "run.save_trajectories"),
+}  # fmt: skip
+# These leave the mathematics alone, so they may change when a run resumes.
+_RESUMABLE = (
+    "strategy.", "rollout.engine", "rollout.cache_gb", "rollout.max_logprob_gap", "model.attention",
+    "model.gradient_checkpointing", "run.output_dir", "run.max_steps", "run.save_every", "run.keep_checkpoints",
+    "run.eval_every", "run.save_trajectories", "data.drop_invalid",
+)  # fmt: skip
+
+
+class Config(Section):
+    model: ModelConfig
+    data: DataConfig = DataConfig()
+    rewards: Rewards = ()
+    """Summed. Each is a built-in name, module:function, file.py:function, or {name, weight}."""
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    optim: OptimConfig = OptimConfig()
+    strategy: StrategyConfig = StrategyConfig()
+    run: RunConfig = RunConfig()
+
+    def check_for(self, command: str) -> None:
+        self._refuse_changed(_UNUSED_BY[command], f"in `{command}`")
+        if command != "train":
+            return
+        if not self.algorithm.has_critic:
+            self._refuse_changed(_CRITIC_KEYS, "without a critic")
+            if self.rollout.group_size == 1:
+                raise UserError("rollout.group_size: a group baseline needs at least 2 samples per prompt")
+        samples = self.rollout.prompts_per_step * self.rollout.group_size
+        if self.optim.updates_per_step > samples:
+            raise UserError(f"optim.updates_per_step: a step has only {samples} samples")
+
+    def conflicts(self, earlier: "Config") -> list[str]:
+        """The differences that rule out resuming a run that began with `earlier`."""
+        return [
+            f"{key}: was {old!r}, is now {new!r}"
+            for key, (old, new) in self._differences(earlier).items()
+            if not key.startswith(_RESUMABLE)
+        ]
+
+    def _differences(self, other: "Config") -> dict[str, tuple[Any, Any]]:
+        old, new = (_flatten(config.model_dump(mode="json")) for config in (other, self))
+        return {key: (old.get(key), new.get(key)) for key in {**old, **new} if old.get(key) != new.get(key)}
+
+    def _refuse_changed(self, prefixes: tuple[str, ...], reason: str) -> None:
+        for key in self._differences(Config(model=ModelConfig(path=self.model.path))):
+            if key.startswith(prefixes):
+                raise UserError(f"{key} has no effect {reason}")
+
+
+def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat

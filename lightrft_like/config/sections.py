@@ -1,0 +1,191 @@
+"""The sections of the configuration. A field's docstring is its help text."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from lightrft_like.config.base import Section
+
+
+def _listed(value: Any) -> Any:
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
+def _entries(key: str) -> BeforeValidator:
+    """Accepts one entry or a list, each a mapping or just the value of its `key`."""
+    return BeforeValidator(lambda value: [{key: v} if isinstance(v, str) else v for v in _listed(value)])
+
+
+class ModelConfig(Section):
+    path: str
+    """Hub id or folder. Its modalities are detected."""
+    critic_path: str | None = None
+    """The model that the critic starts from, if not `path`. It must have the same tokenizer."""
+    processor_kwargs: dict[str, Any] = {}
+    """Settings of the model's processor, such as {do_image_splitting: false} or {max_pixels: 262144}."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of compute; trained weights stay in fp32. `auto` is bf16 on a GPU or a CPU with AMX."""
+    attention: Literal["auto", "shared", "plain"] = "auto"
+    """`auto` shares each prompt among its samples if the start-up probe finds that exact."""
+    gradient_checkpointing: bool = False
+    """Recompute each layer in the backward pass, to save memory."""
+    freeze_towers: bool = False
+    """Do not train the vision and audio encoders; each prompt's media is then encoded once a step."""
+    trust_remote_code: bool = False
+    """Run Python code that ships with the model."""
+
+
+class Source(Section):
+    path: str
+    """File, folder or hub id."""
+    split: str | None = None
+    """Which split of a hub set or folder, or which value of a file's `split` column."""
+    subset: str | None = None
+    """The configuration name of a hub set."""
+    weight: PositiveFloat | None = None
+    """This source's share of the rows drawn. Without weights, sources are concatenated."""
+
+
+Sources = Annotated[tuple[Source, ...], _entries("path")]
+Column = Literal["prompt", "answer", "completion", "system", "choices", "images", "videos", "audios"]
+
+
+class MediaConfig(Section):
+    allow_urls: bool = False
+    """Fetch http(s) URLs that the data names."""
+    max_pixels: PositiveInt = 64_000_000
+    """A larger image or video frame is refused. To scale images down, use `model.processor_kwargs`."""
+    max_megabytes: PositiveFloat = 1024
+    """A larger file or download is refused."""
+    max_audio_seconds: PositiveFloat = 600
+    """A longer clip is refused, as is one longer than the model's own window."""
+    max_video_seconds: PositiveFloat = 600
+    """A longer video is refused."""
+    video_fps: PositiveFloat = 2.0
+    """Frames taken per second of video."""
+    video_max_frames: int = Field(32, ge=2)
+    """Frames are spread evenly over a video that would give more than this."""
+    video_max_pixels: PositiveInt = 262_144
+    """Larger frames are scaled down to this area as they are decoded."""
+
+
+class DataConfig(Section):
+    train: Sources = ()
+    """File, folder or hub id; or a list of them, each optionally {path, split, subset, weight}."""
+    eval: Sources = ()
+    """Held-out data, in the same form."""
+    columns: dict[Column, str | None] = {}
+    """Your names for columns that are not recognised, such as {prompt: task, answer: meta.gold}; null ignores one."""
+    system_prompt: str | None = None
+    """Added to rows that have no system message of their own."""
+    chat_template: bool = True
+    """Make a plain string a user turn, if the model has a chat template."""
+    shuffle: bool = True
+    """Visit the rows in a new seeded order on each pass."""
+    max_prompt_tokens: PositiveInt | None = None
+    """Limit on a prompt (for `sft`, a row), media included. Default: the context less the new tokens."""
+    max_eval_rows: PositiveInt | None = None
+    """Evaluate on the first rows only."""
+    drop_invalid: bool = False
+    """Drop and count broken or over-long rows, instead of stopping."""
+    rows_per_step: PositiveInt = 16
+    """For `sft`: rows in one update, over all ranks."""
+    media: MediaConfig = MediaConfig()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("train: give a weight to every source or to none")
+        if any(source.weight for source in self.eval):
+            raise ValueError("eval: weight has no effect, since every row is evaluated once")
+        return self
+
+
+class RewardConfig(Section):
+    name: str
+    """A built-in name, module:function or file.py:function."""
+    weight: float = 1.0
+    """Factor in the summed reward."""
+
+
+Rewards = Annotated[tuple[RewardConfig, ...], _entries("name")]
+
+
+class RolloutConfig(Section):
+    engine: Literal["auto", "native"] = "auto"
+    """The sampler. `auto` is `native`."""
+    prompts_per_step: PositiveInt = 4
+    """Over all ranks."""
+    group_size: PositiveInt = 8
+    """Samples per prompt."""
+    max_new_tokens: PositiveInt = 128
+    """Limit on a response."""
+    temperature: PositiveFloat = 1.0
+    """Applies to sampling and to every log-prob in the loss."""
+    top_k: NonNegativeInt = 0
+    """Sample among the k likeliest tokens; 0 for all."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample among the likeliest tokens that make up this mass."""
+    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed)] = ()
+    """Strings that end a response. They stay part of it."""
+    eval_temperature: NonNegativeFloat = 0.0
+    """For evaluation; 0 is greedy."""
+    cache_gb: PositiveFloat | None = None
+    """Memory for keys and values per rank. Default: 2 on a CPU, half of what is free on a GPU."""
+    max_logprob_gap: PositiveFloat | None = None
+    """Stop if `logprob_gap` exceeds this. Default: 0.02 in fp32, 0.2 in bf16."""
+
+
+class OptimConfig(Section):
+    learning_rate: NonNegativeFloat = 1e-6
+    """AdamW's peak rate."""
+    critic_learning_rate: NonNegativeFloat = 1e-5
+    """The critic's peak rate."""
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
+    """AdamW's moment decays."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Applied to matrices, not to biases and norms."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """After warm-up, `linear` and `cosine` fall towards 0 at the end of the run."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises to its peak."""
+    max_grad_norm: PositiveFloat | None = 1.0
+    """Gradients are clipped to this norm; null for no clipping."""
+    updates_per_step: PositiveInt = 1
+    """The rollout is cut into this many minibatches, with an optimizer update each."""
+    epochs_per_step: PositiveInt = 1
+    """Passes over each rollout."""
+
+
+class StrategyConfig(Section):
+    name: Literal["auto", "ddp"] = "auto"
+    """How the models are spread over the ranks."""
+    max_tokens_per_batch: PositiveInt | None = None
+    """Tokens per forward pass and rank. Default: 2,048 on a CPU, 8,192 on a GPU, more for long prompts."""
+    timeout_minutes: PositiveFloat = 120
+    """How long a rank waits for the others."""
+
+
+class RunConfig(Section):
+    output_dir: str = "out"
+    """Running the same command again resumes from here."""
+    max_steps: PositiveInt | None = None
+    """The data wraps round until then. Default: one pass."""
+    seed: NonNegativeInt = 0
+    """Of the data order, the samples and any new weights."""
+    save_every: NonNegativeInt = 20
+    """Steps between checkpoints; 0 saves at the end only."""
+    keep_checkpoints: PositiveInt = 2
+    """How many of the latest checkpoints are kept."""
+    eval_every: NonNegativeInt = 20
+    """Steps between evaluations; 0 evaluates at the start and the end only."""
+    save_trajectories: bool = True
+    """Write every sample to trajectories/."""

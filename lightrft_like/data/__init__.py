@@ -1,0 +1,1 @@
+"""Files -> rows -> Example -> Prompt."""

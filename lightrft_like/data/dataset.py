@@ -1,0 +1,134 @@
+"""All rows of one role (train or eval), read lazily and named in errors."""
+
+import bisect
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from lightrft_like.config import Source
+from lightrft_like.data.encoding import Encoder
+from lightrft_like.data.layouts import Layouts
+from lightrft_like.data.sources import is_path, open_object, open_source
+from lightrft_like.data.tables import Table
+from lightrft_like.data.targets import supervised_sample
+from lightrft_like.data.types import Example, Group, RowError
+from lightrft_like.errors import UserError
+
+
+class InvalidRow(UserError):
+    """A RowError with its file and row."""
+
+
+@dataclass(frozen=True)
+class _Part:
+    table: Table
+    source: int
+    split: str | None
+
+
+class Dataset:
+    def __init__(self, role: str, given: Any, encoder: Encoder, supervised: bool, limit: int | None) -> None:
+        """`given` is the caller's own data, or None for the configuration's."""
+        self.role, self.encoder, self.supervised, self.limit = role, encoder, supervised, limit
+        self.config = encoder.config
+        self.layouts = Layouts(self.config, supervised, set(encoder.pretrained.preprocessors))
+        self.sources: Sequence[Source] = getattr(self.config, role) if given is None else []
+        self._parts: list[_Part] = []
+        if is_path(given):
+            self.sources = [Source(path=os.fspath(given))]
+        elif given is not None:
+            self._parts.append(_Part(open_object(given, role, "data" if role == "train" else "eval_data"), 0, None))
+        for index, source in enumerate(self.sources):
+            tables, split = open_source(source, role, self.layouts.prompt_columns)
+            self._parts += [_Part(table, index, split) for table in tables]
+        self._starts = [0, *itertools.accumulate(len(part.table) for part in self._parts)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
+    def source_ranges(self) -> list[tuple[str, range]]:
+        """Each source's name and rows."""
+        ranges = []
+        for _, members in itertools.groupby(enumerate(self._parts), key=lambda item: item[1].source):
+            indices = [index for index, _ in members]
+            rows = range(self._starts[indices[0]], self._starts[indices[-1] + 1])
+            ranges.append((self._parts[indices[0]].table.name, rows))
+        return ranges
+
+    def where(self, row: int) -> str:
+        part, index = self._locate(row)
+        return part.table.where(index)
+
+    @contextmanager
+    def naming(self, row: int) -> Iterator[None]:
+        try:
+            yield
+        except RowError as error:
+            raise InvalidRow(f"{self.where(row)}: {error}") from error
+
+    def example(self, row: int) -> Example | None:
+        """None for a row of another split."""
+        part, index = self._locate(row)
+        with self.naming(row):
+            columns = part.table.row(index)
+            if part.split:
+                splits = [value for name, value in columns.items() if str(name).strip().lower() == "split"]
+                if not splits:
+                    raise RowError(f"split '{part.split}' was asked for, but there is no 'split' column")
+                if str(splits[0]).strip().lower() != part.split.lower():
+                    return None
+            return self.layouts.example(columns, part.table.base)
+
+    def group(self, row: int, slot: int = 0) -> Group:
+        """The row with its media decoded and processed; in supervised data, with its one rollout."""
+        example = self.example(row)
+        assert example is not None
+        with self.naming(row):
+            if self.supervised:
+                prompt, rollout = supervised_sample(self.encoder, example)
+                rollouts = [rollout]
+            else:
+                prompt, rollouts = self.encoder.prompt(self.encoder.render(example), example.media), []
+            self.check_length(len(prompt.ids), bool(prompt.media))
+        return Group(prompt, rollouts, row, slot, example)
+
+    def check_length(self, tokens: int, with_media: bool) -> None:
+        if tokens == 0:
+            raise RowError("the prompt has no tokens")
+        if self.limit is not None and tokens > self.limit:
+            raise RowError(
+                f"it has {tokens} tokens{' with its media' if with_media else ''}, and the limit is {self.limit}; "
+                "shorten it, raise data.max_prompt_tokens if the model allows, or set data.drop_invalid"
+            )
+
+    def _locate(self, row: int) -> tuple[_Part, int]:
+        index = bisect.bisect_right(self._starts, row) - 1
+        return self._parts[index], row - self._starts[index]
+
+
+def load_ahead(dataset: Dataset, batches: Iterator[list[tuple[int, int]]]) -> Iterator[list[Group | InvalidRow]]:
+    """The groups of each batch of (row, slot), with the next batch loading in the background meanwhile."""
+
+    def load(row: int, slot: int) -> Group | InvalidRow:
+        try:
+            return dataset.group(row, slot)
+        except InvalidRow as error:
+            return error
+
+    pool = ThreadPoolExecutor(1, "load-ahead")
+    try:
+        submitted = ([pool.submit(load, row, slot) for row, slot in batch] for batch in batches)
+        current = next(submitted, None)
+        while current is not None:
+            following = next(submitted, None)
+            yield [future.result() for future in current]
+            current = following
+    finally:
+        pool.shutdown(cancel_futures=True)

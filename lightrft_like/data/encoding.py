@@ -1,0 +1,117 @@
+"""Example -> Prompt: the chat template, the tokenizer and the processor."""
+
+import copy
+import threading
+from typing import Any
+
+import jinja2
+
+from lightrft_like.config import DataConfig
+from lightrft_like.data.decoding import decode_audio, decode_image, decode_video
+from lightrft_like.data.pretrained import Pretrained
+from lightrft_like.data.types import Example, Media, Message, Prompt, RowError
+from lightrft_like.errors import first_line
+
+
+class Encoder:
+    def __init__(self, pretrained: Pretrained, config: DataConfig) -> None:
+        self.pretrained, self.config = pretrained, config
+        # Rows are encoded in a background thread, and a fast tokenizer must not be used by two at once.
+        self.processor = copy.deepcopy(pretrained.processor)
+        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        self.lock = threading.RLock()
+        self._template = self.processor.chat_template or self.tokenizer.chat_template
+        self._bos = self.tokenizer.bos_token
+        self._appends_eos = self.tokenizer("a")["input_ids"][-1] == self.tokenizer.eos_token_id
+        self._openers: tuple[str, ...] = ()
+        self._reply_header = None
+        if self._template:
+            content: Any = [{"type": "text", "text": "\0"}] if pretrained.multimodal else "\0"
+            before, _, after = self.apply_template([{"role": "user", "content": content}], True).partition("\0")
+            self._openers = tuple(
+                token for token in self.tokenizer.get_added_vocab() if token.strip() and token in before
+            )
+            self._reply_header = after.strip()
+
+    def is_chat(self, example: Example) -> bool:
+        """Whether the chat template applies. A bare string may be meant as it is, or be rendered already."""
+        if not example.plain:
+            if not self._template:
+                raise RowError("the row holds messages, but the model has no chat template")
+            return True
+        if not (self._template and self.config.chat_template) or all(m["role"] != "user" for m in example.messages):
+            return False
+        text = str(example.prompt)
+        if not (text.startswith(self._openers) or (self._reply_header and self._reply_header in text)):
+            return True
+        if example.messages[0]["role"] == "system":
+            raise RowError("the prompt is already rendered, so a system prompt cannot be added to it")
+        return False
+
+    def render(self, example: Example, messages: list[Message] | None = None) -> str:
+        """The example's text, or that of its first `messages`. Unless the assistant spoke last, it opens a reply."""
+        messages = example.messages if messages is None else messages
+        if self.is_chat(example):
+            return self.apply_template(messages, messages[-1]["role"] != "assistant", example.tools)
+        return "".join(self.content(m) + ("\n\n" if m["role"] == "system" else "") for m in messages)
+
+    def content(self, message: Message) -> str:
+        if isinstance(message["content"], str):
+            return message["content"]
+        return "".join(
+            part["text"] if part["type"] == "text" else self._placeholder(part) for part in message["content"]
+        )
+
+    def _placeholder(self, part: dict[str, Any]) -> str:
+        token = getattr(self.processor, f"{part['type']}_token", None)
+        return str(getattr(self.processor, "boi_token", token) if part["type"] == "image" else token)
+
+    def apply_template(self, messages: list[Message], reply: bool, tools: Any = None) -> str:
+        owner = self.processor if self.processor.chat_template else self.tokenizer
+        try:
+            return owner.apply_chat_template(messages, tools=tools, add_generation_prompt=reply, tokenize=False)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise RowError(f"the model's chat template refuses it: {first_line(error)}") from error
+
+    def tokenize(self, text: str, offsets: bool = False) -> dict[str, list[Any]]:
+        with self.lock:
+            special = self._adds_special(text)
+            encoded = self.tokenizer(text, add_special_tokens=special, return_offsets_mapping=offsets, verbose=False)
+        return {name: values[:-1] if special and self._appends_eos else values for name, values in encoded.items()}
+
+    def _adds_special(self, text: str) -> bool:
+        """Exactly one BOS: the tokenizer adds its own only where the text has none."""
+        return not (self._bos and text.startswith(self._bos))
+
+    def prompt(self, text: str, media: list[Media]) -> Prompt:
+        if not media:
+            return Prompt(self.tokenize(text)["input_ids"], text)
+        inputs = self._decode(media)
+        try:
+            with self.lock:
+                special = self._adds_special(text)
+                outputs = dict(self.processor(text=[text], **inputs, add_special_tokens=special, return_tensors="pt"))
+        except (ValueError, RuntimeError, IndexError, StopIteration) as error:
+            raise RowError(f"the model's processor refuses it: {first_line(error)}") from error
+        for name in ("attention_mask", "video_metadata"):
+            outputs.pop(name, None)
+        return Prompt(outputs.pop("input_ids")[0].tolist(), text, outputs)
+
+    def _decode(self, media: list[Media]) -> dict[str, Any]:
+        limits, inputs = self.config.media, {}
+        if images := [decode_image(item, limits) for item in media if item.kind == "image"]:
+            inputs["images"] = [images]
+        if videos := [decode_video(item, limits) for item in media if item.kind == "video"]:
+            frames, metadata = map(list, zip(*videos, strict=True))
+            inputs |= {"videos": frames, "video_metadata": metadata, "do_sample_frames": False}
+        if clips := [item for item in media if item.kind == "audio"]:
+            extractor = self.pretrained.preprocessors["audio"]
+            rate = extractor.sampling_rate
+            waves = [decode_audio(item, limits, rate) for item in clips]
+            window = getattr(extractor, "n_samples", None)  # the extractor would cut the rest off without a word
+            for item, wave in zip(clips, waves, strict=True):
+                if window and len(wave) > window:
+                    seconds = f"{len(wave) / rate:.1f} seconds; the model hears at most {window / rate:g}"
+                    raise RowError(f"the audio '{item.reference}' has {seconds}")
+            inputs |= {"audio": waves, "sampling_rate": rate}
+        return inputs

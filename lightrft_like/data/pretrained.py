@@ -1,0 +1,108 @@
+"""Everything about a pretrained model but its weights: enough to check the data before those load."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import transformers
+from transformers.models.auto import modeling_auto
+
+from lightrft_like.config import ModelConfig
+from lightrft_like.data.types import MediaKind
+from lightrft_like.errors import UserError, first_line, suggestion
+
+_PREPROCESSORS: dict[MediaKind, str] = {
+    "image": "image_processor",
+    "video": "video_processor",
+    "audio": "feature_extractor",
+}
+# Tags that rewards look for stay in a completion even where the tokenizer counts them as special.
+_MEANINGFUL_TAG = re.compile("think|answer|reason|box|tool_call", re.IGNORECASE)
+
+
+@contextmanager
+def loading(key: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UserError(f"{key}: cannot load '{path}': {first_line(error)}") from error
+
+
+class Pretrained:
+    def __init__(self, config: ModelConfig, key: str = "model.path") -> None:
+        self.path, self.key = config.path, key
+        trust = {"trust_remote_code": config.trust_remote_code}
+        with loading(key, self.path):
+            self.config: Any = transformers.AutoConfig.from_pretrained(self.path, **trust)
+            self.config = getattr(self.config, "thinker_config", self.config)  # the part of an Omni model that writes
+            self.multimodal = bool({"vision_config", "audio_config", "encoder_config"} & set(self.config.sub_configs))
+            loader: Any = transformers.AutoProcessor if self.multimodal else transformers.AutoTokenizer
+            self.processor: Any = loader.from_pretrained(self.path, **trust, **config.processor_kwargs)
+        if self.config.is_encoder_decoder:
+            raise UserError(f"{key}: '{self.path}' is an encoder-decoder model; only causal models are supported")
+        self.tokenizer: Any = getattr(self.processor, "tokenizer", self.processor)
+        self.preprocessors = {
+            kind: part for kind, name in _PREPROCESSORS.items() if (part := getattr(self.processor, name, None))
+        }
+        self._check_settings(config.processor_kwargs)
+
+    def _check_settings(self, settings: dict[str, Any]) -> None:
+        """Processors swallow arguments that they do not know."""
+        parts = [self.processor, self.tokenizer, *self.preprocessors.values()]
+        known = {name for part in parts for name in (*vars(part), *dir(type(part)))}
+        for part in self.preprocessors.values():
+            known |= set(getattr(getattr(part, "valid_kwargs", None), "__annotations__", ()))
+        for name in settings.keys() - known:
+            raise UserError(f"model.processor_kwargs.{name}: this model has no such setting.{suggestion(name, known)}")
+
+    @property
+    def model_class(self) -> str:
+        """The name of the transformers class that loads the weights."""
+        kind = self.config.model_type
+        if kind.endswith("_thinker"):
+            return type(self.config).__name__.removesuffix("Config") + "ForConditionalGeneration"
+        if self.multimodal and kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+            return "AutoModelForImageTextToText"
+        if self.multimodal and kind in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES:
+            return "AutoModelForMultimodalLM"
+        if self.multimodal and kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
+            return "AutoModelForSeq2SeqLM"  # where transformers files its audio-language models
+        return "AutoModelForCausalLM"
+
+    @property
+    def context(self) -> int | None:
+        config = self.config.get_text_config()
+        sizes = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+        return next((size for size in sizes if size and size > 0), None)
+
+    @cached_property
+    def vocabulary(self) -> int:
+        return max(self.tokenizer.get_vocab().values()) + 1
+
+    @cached_property
+    def ordinary_ids(self) -> list[int]:
+        added = self.tokenizer.added_tokens_decoder
+        return [index for index in range(min(self.vocabulary, 2000)) if index not in added]
+
+    @cached_property
+    def eos_ids(self) -> frozenset[int]:
+        """The tokenizer's, and those at which `generate` would stop. No other generation setting is used."""
+        try:
+            generation = transformers.GenerationConfig.from_pretrained(self.path)
+        except OSError:  # the file is optional
+            generation = transformers.GenerationConfig.from_model_config(self.config)
+        listed = generation.eos_token_id
+        ids = [self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+        return frozenset(token for token in ids if token is not None)
+
+    @cached_property
+    def control_ids(self) -> frozenset[int]:
+        """End markers and other special tokens that are no part of what the model says."""
+        added = self.tokenizer.added_tokens_decoder.items()
+        return self.eos_ids | {i for i, token in added if token.special and not _MEANINGFUL_TAG.search(token.content)}
+
+    def completion_text(self, ids: list[int]) -> str:
+        visible = [token for token in ids if token not in self.control_ids]
+        return self.tokenizer.decode(visible, skip_special_tokens=False, clean_up_tokenization_spaces=False)

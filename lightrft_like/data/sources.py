@@ -1,0 +1,105 @@
+"""From what the user names (a file, a folder, a hub id, an object) to tables."""
+
+import glob
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lightrft_like.config import Source
+from lightrft_like.data.tables import ArrowRows, Table, read_csv, read_json
+from lightrft_like.errors import UserError, first_line
+
+_SPLITS = {"train": ("train",), "eval": ("validation", "valid", "val", "dev", "eval", "test", "testmini")}
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+
+
+def open_source(source: Source, role: str, prompt_columns: Collection[str]) -> tuple[list[Table], str | None]:
+    """The source's tables, and the value that their `split` column must have, if any."""
+    path = Path(source.path).expanduser()
+    if path.exists() and source.subset:
+        raise UserError(f"data.{role}: subset has no effect on '{path}', which is not a hub set")
+    if path.is_file():
+        return [_read_file(path, prompt_columns)], source.split
+    if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
+        return [open_object(_datasets().load_from_disk(str(path)), role, str(path), source.split, path)], None
+    if path.is_dir():
+        return [_read_file(file, prompt_columns) for file in _files_in(path, role, source.split)], None
+    if path.suffix.lower() in _SUFFIXES or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source.path):
+        raise UserError(f"data.{role}: '{source.path}' does not exist")
+    try:
+        loaded = _datasets().load_dataset(source.path, source.subset, split=source.split)
+    except Exception as error:  # the hub client, the builders and pyarrow share no base class
+        message = f"data.{role}: '{source.path}' is no file or folder, and loading it from the hub failed"
+        hint = " (give it as {path: ..., subset: ...})" if "Config name" in str(error) else ""
+        raise UserError(f"{message}: {first_line(error)}{hint}") from error
+    return [open_object(loaded, role, source.path)], None
+
+
+def open_object(rows: Any, role: str, name: str, split: str | None = None, base: Path | None = None) -> Table:
+    if isinstance(rows, Mapping):
+        rows = rows[_choose_split(list(rows), role, split, name)]
+    if hasattr(rows, "with_format") and hasattr(rows, "__len__"):
+        rows = rows if rows.format["type"] == "custom" else ArrowRows(rows)  # a transform must run
+    elif hasattr(rows, "to_dict"):
+        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
+    elif not (hasattr(rows, "__len__") and hasattr(rows, "__getitem__")):
+        raise UserError(f"{name}: {type(rows).__name__} has no length; shuffling and resuming need a list or Dataset")
+    return Table(name, rows, base or Path.cwd())
+
+
+def is_path(given: Any) -> bool:
+    return isinstance(given, str | os.PathLike)
+
+
+def _datasets() -> Any:
+    import datasets  # takes a second, which JSON and CSV need not pay
+
+    datasets.disable_progress_bars()
+    return datasets
+
+
+def _choose_split(available: Sequence[str], role: str, wanted: str | None, name: str) -> str:
+    for split in [wanted] if wanted else _SPLITS[role]:
+        if split in available:
+            return split
+    raise UserError(f"data.{role}: '{name}' has the splits {sorted(available)}; name one as {{path: ..., split: ...}}")
+
+
+def _files_in(folder: Path, role: str, split: str | None) -> list[Path]:
+    for place in (folder, folder / "data"):
+        if files := sorted(f for f in place.glob("*") if f.suffix.lower() in _SUFFIXES and f.name[0] != "."):
+            break
+    else:
+        raise UserError(f"data.{role}: '{folder}' holds no {', '.join(_SUFFIXES)} file")
+    known = {*_SPLITS["train"], *_SPLITS["eval"], split}
+    words = {file: set(re.split(r"[^a-z0-9]+", file.stem.lower())) & known for file in files}
+    available = [word for word in set().union(*words.values()) if word]
+    if not available and not split:
+        return files
+    chosen = _choose_split(available, role, split, str(folder))
+    return [file for file in files if chosen in words[file]]
+
+
+def _read_file(path: Path, prompt_columns: Collection[str]) -> Table:
+    suffix = path.suffix.lower()
+    if suffix not in _SUFFIXES:
+        raise UserError(f"{path}: unknown format; expected one of {', '.join(_SUFFIXES)}")
+    try:
+        if suffix == ".parquet":
+            return _read_parquet(path)
+        return read_csv(path, prompt_columns) if suffix in (".csv", ".tsv") else read_json(path)
+    except UnicodeDecodeError:
+        raise UserError(f"{path}: this is not UTF-8 text; save the file as UTF-8") from None
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror or error}") from None
+
+
+def _read_parquet(path: Path) -> Table:
+    """Through a memory-mapped copy in the `datasets` cache, because parquet cannot be read a row at a time."""
+    try:
+        dataset = _datasets().Dataset.from_parquet(glob.escape(str(path.resolve())), batch_size=256)
+    except Exception as error:  # pyarrow's errors arrive wrapped in several classes
+        raise UserError(f"{path}: not a readable parquet file: {first_line(error.__cause__ or error)}") from error
+    return Table(str(path), ArrowRows(dataset), path.parent)

@@ -1,0 +1,153 @@
+"""One pass over the rows before the model loads, so that bad input is refused before it can cost a run."""
+
+import logging
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+import numpy as np
+
+from lightrft_like.data.dataset import Dataset, InvalidRow
+from lightrft_like.data.decoding import stored_size
+from lightrft_like.data.types import Example, MediaKind, Prompt
+from lightrft_like.distributed import World
+from lightrft_like.errors import UserError
+
+log = logging.getLogger(__name__)
+_MEASURED = 4  # rows with the largest files, per kind of media, that are processed to learn what an item costs
+_MARGIN = 4  # a file's size only hints at its tokens, so a row is processed now if this multiple would not fit
+_SHOWN = 5
+
+
+@dataclass
+class Survey:
+    rows: list[np.ndarray]  # per source, those that can be used
+    dropped: int
+    columns: set[str]
+    fingerprint: int  # of the prompts and answers, to notice that the data changed under a resumed run
+    samples: list[Prompt]  # a small prompt for each kind of media, for the start-up probe
+
+
+@dataclass
+class _Findings:
+    """Of one rank's share of the rows. Per-row facts are in arrays, to keep large sets small."""
+
+    usable: np.ndarray  # [rows] bool
+    errors: dict[int, str] = field(default_factory=dict)
+    columns: set[str] = field(default_factory=set)
+    fingerprint: int = 0
+    smallest: dict[MediaKind, tuple[int, int]] = field(default_factory=dict)  # (bytes, row)
+
+
+def survey(dataset: Dataset, world: World, check: Callable[[Example], None]) -> Survey:
+    """`check` may raise RowError for what only the trainer knows, such as a reward's missing column."""
+    share = range(len(dataset) * world.rank // world.size, len(dataset) * (world.rank + 1) // world.size)
+    findings = world.gather(_inspect(dataset, share, check))
+    errors = [message for found in findings for _, message in sorted(found.errors.items())]
+    usable = np.concatenate([found.usable for found in findings])
+    listing = "\n".join(errors[:_SHOWN] + [f"... and {len(errors) - _SHOWN} more rows"] * (len(errors) > _SHOWN))
+    if errors and not (dataset.config.drop_invalid and usable.any()):
+        raise UserError(listing)
+    if errors:
+        log.warning("Dropped %d of %d %s rows:\n%s", len(errors), len(dataset), dataset.role, listing)
+    rows = []
+    for name, span in dataset.source_ranges():
+        rows.append(np.flatnonzero(usable[span.start : span.stop]) + span.start)
+        if not len(rows[-1]):
+            raise UserError(f"data.{dataset.role}: '{name}' has no usable rows")
+    columns = set().union(*(found.columns for found in findings))
+    if dataset.role == "train":
+        _check_mapping(dataset, columns)
+    smallest: dict[MediaKind, tuple[int, int]] = {}
+    for kind, item in (item for found in findings for item in found.smallest.items()):
+        smallest[kind] = min(item, smallest.get(kind, item))
+    samples = [dataset.group(row).prompt for row in sorted({row for _, row in smallest.values()})]
+    return Survey(rows, len(errors), columns, sum(found.fingerprint for found in findings), samples)
+
+
+def _check_mapping(dataset: Dataset, columns: set[str]) -> None:
+    for role, name in dataset.config.columns.items():
+        if name and not {name.lower(), name.lower().partition(".")[0]} & (columns | {"prompt"}):
+            raise UserError(f"data.columns.{role}: the data has no column '{name}'")
+
+
+def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -> _Findings:
+    found = _Findings(np.zeros(len(share), bool))
+    text_tokens = np.zeros(len(share), np.int32)
+    items: dict[MediaKind, np.ndarray] = defaultdict(lambda: np.zeros(len(share), np.int32))
+    sizes: dict[MediaKind, np.ndarray] = defaultdict(lambda: np.zeros(len(share), np.int64))
+    for index, row in enumerate(share):
+        try:
+            if (example := dataset.example(row)) is None:
+                continue
+            with dataset.naming(row):
+                check(example)
+                text_tokens[index] = _text_tokens(dataset, example)
+                for media in example.media:
+                    items[media.kind][index] += 1
+                    sizes[media.kind][index] += stored_size(media, dataset.config.media)
+        except InvalidRow as error:
+            found.errors[row] = str(error)
+            continue
+        found.usable[index] = True
+        found.columns.update(example.columns)
+        content = repr((row, example.messages, example.columns.get("answer")))
+        found.fingerprint += zlib.crc32(content.encode(errors="replace"))
+    _measure_media(dataset, share, found, text_tokens, items, sizes)
+    return found
+
+
+def _text_tokens(dataset: Dataset, example: Example) -> int:
+    """An upper bound. A token is at least a byte, so most rows are seen to fit without being tokenised."""
+    text = dataset.encoder.render(example)
+    bound = len(text.encode(errors="replace")) + 2
+    if dataset.limit is None or bound <= dataset.limit:
+        return bound
+    tokens = len(dataset.encoder.tokenize(text)["input_ids"])
+    dataset.check_length(tokens, with_media=False)
+    return tokens
+
+
+def _measure_media(
+    dataset: Dataset,
+    share: range,
+    found: _Findings,
+    text_tokens: np.ndarray,
+    items: dict[MediaKind, np.ndarray],
+    sizes: dict[MediaKind, np.ndarray],
+) -> None:
+    """Process the few rows that may be too long once expanded. The others are checked when they are loaded."""
+    expansions: dict[int, int] = {}
+
+    def expansion(index: int) -> int:
+        if index not in expansions:
+            try:
+                prompt = dataset.group(share[index]).prompt
+                expansions[index] = len(prompt.ids) - len(dataset.encoder.tokenize(prompt.text)["input_ids"])
+            except InvalidRow as error:
+                found.errors[share[index]], found.usable[index], expansions[index] = str(error), False, 0
+        return expansions[index]
+
+    def sound_rows(kind: MediaKind, direction: int) -> Iterator[int]:
+        """Rows with this kind of media that survive processing, by rising or falling size."""
+        holders = np.flatnonzero((items[kind] > 0) & found.usable)
+        for index in holders[np.argsort(direction * sizes[kind][holders], kind="stable")]:
+            expansion(index)
+            if found.usable[index]:
+                yield index
+            elif not dataset.config.drop_invalid:
+                return
+
+    estimate = text_tokens.astype(float)
+    for kind, counts in items.items():
+        costs = [expansion(index) / counts[index] for index in islice(sound_rows(kind, -1), _MEASURED)]
+        estimate += _MARGIN * max(costs, default=0) * counts
+    for index in np.flatnonzero((estimate > (dataset.limit or np.inf)) & found.usable):
+        if len(found.errors) > _SHOWN and not dataset.config.drop_invalid:
+            break
+        expansion(index)
+    for kind in items:
+        for index in islice(sound_rows(kind, 1), 1):
+            found.smallest[kind] = int(sizes[kind][index]), share[index]

@@ -1,0 +1,90 @@
+"""The values that pass between the stages of a step. Nothing here is padded."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+Row = dict[str, Any]
+Message = dict[str, Any]
+MediaKind = Literal["image", "video", "audio"]
+
+
+class RowError(Exception):
+    """Something is wrong with one row. The dataset adds which file and row it is."""
+
+
+@dataclass(frozen=True)
+class Media:
+    """An image, video or clip that has not been read yet."""
+
+    kind: MediaKind
+    source: Any  # a Path, a URL, bytes, a PIL image, an array, or a list of frames
+    rate: float | None = None  # samples or frames per second, for sources that do not carry it
+
+    @property
+    def reference(self) -> str:
+        """How messages and trajectories name it; embedded media is found again by its row."""
+        if isinstance(self.source, Path) or (isinstance(self.source, str) and not self.source.startswith("data:")):
+            return str(self.source)
+        return f"embedded {self.kind}"
+
+
+@dataclass
+class Example:
+    """A row, whatever its layout was."""
+
+    messages: list[Message]  # a content is a string, or a list of typed parts
+    media: list[Media]  # in the order of the messages' parts
+    prompt: str | list[Message]  # as rewards see it: a string where the row had a string
+    columns: Row
+    plain: bool = False  # the user's turn was a bare string, which needs no chat template
+    tools: list[Any] | None = None  # descriptions for the chat template
+
+
+@dataclass(eq=False)
+class Prompt:
+    ids: list[int]  # with media placeholders expanded
+    text: str = ""  # as rendered by the chat template
+    media: dict[str, Any] = field(default_factory=dict)  # the processor's outputs, for a batch of one
+    tower_outputs: dict[Any, Any] = field(default_factory=dict)  # of frozen towers, kept between passes
+
+
+@dataclass(eq=False)
+class Rollout:
+    """What follows a prompt. Every float tensor is [trained tokens], on the CPU."""
+
+    ids: list[int]
+    # Which tokens are trained. It is aligned with the end of prompt + ids, and reaches back into the
+    # prompt in supervised rows, where media may follow a trained turn.
+    mask: Tensor
+    finish_reason: str = "stop"
+    text: str = ""
+    reward: float | None = None
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    extras: dict[str, Any] = field(default_factory=dict)  # what reward functions logged about it
+    # sampler_logprobs, old_logprobs, reference_logprobs, values, advantages, returns: as far as computed
+    arrays: dict[str, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def sampled(cls, ids: list[int], logprobs: list[float], finish_reason: str) -> "Rollout":
+        mask = torch.ones(len(ids), dtype=torch.bool)
+        return cls(ids, mask, finish_reason, arrays={"sampler_logprobs": torch.tensor(logprobs)})
+
+    @property
+    def trained(self) -> int:
+        return int(self.mask.sum())
+
+
+@dataclass(eq=False)
+class Group:
+    """A prompt and the rollouts that share it."""
+
+    prompt: Prompt
+    rollouts: list[Rollout]
+    row: int = 0  # index in the data
+    slot: int = 0  # place in the step, which identifies the group on every rank
+    example: Example | None = None
+    holder: int | None = None  # the rank that has the prompt's media in memory, if it has media

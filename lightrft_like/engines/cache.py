@@ -1,0 +1,87 @@
+"""Keys and values for decoding: each prompt's once, each response's beside it."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightrft_like.models.attention import Attend, Call, MaskRule
+
+
+@dataclass(frozen=True)
+class Capacity:
+    prompts: int
+    prompt_tokens: int
+    sequences: int
+    new_tokens: int
+
+
+class Cache:
+    """Layers are numbered in the order in which they attend, which needs nothing of the architecture."""
+
+    def __init__(self, capacity: Capacity, device: torch.device) -> None:
+        self.capacity, self.device = capacity, device
+        self._prompts: list[list[Tensor]] = []  # per layer, keys and values: [prompts, key heads, tokens, dim]
+        self._responses: list[list[Tensor]] = []  # [sequences, key heads, new tokens, dim]
+
+    def writer(self, slots: Sequence[int], lengths: list[int]) -> Callable[[Call], None]:
+        """Stores the prompts of one prefill row."""
+        layers = itertools.count()
+
+        def write(call: Call) -> None:
+            layer, pair = next(layers), (call.key, call.value)
+            if layer == len(self._prompts):
+                size, zeros = self.capacity, call.value.new_zeros
+                self._prompts.append([zeros(size.prompts, t.shape[1], size.prompt_tokens, t.shape[3]) for t in pair])
+                self._responses.append([zeros(size.sequences, t.shape[1], size.new_tokens, t.shape[3]) for t in pair])
+            for store, tensor in zip(self._prompts[layer], pair, strict=True):
+                for slot, piece in zip(slots, tensor[0].split(lengths, 1), strict=True):
+                    store[slot, :, : piece.shape[1]] = piece
+
+        return write
+
+    def move(self, sources: list[int], targets: list[int], tokens: int) -> None:
+        """Fill the rows of finished sequences, so that those running stay contiguous."""
+        source, target = (torch.tensor(rows, device=self.device) for rows in (sources, targets))
+        for store in itertools.chain.from_iterable(self._responses):
+            store[target, :, :tokens] = store[source, :, :tokens]
+
+    def reader(self, slots: list[int], members: list[int], prompt_lengths: list[int], ages: list[int]) -> Attend:
+        """Attention for one new token of each running sequence; `ages` counts their tokens already cached."""
+        slot, member, length, age = torch.tensor([slots, members, prompt_lengths, ages], device=self.device)
+        count, groups, width = len(slots), max(slots) + 1, max(members) + 1
+        shared, own = max(prompt_lengths), max(ages) + 1
+        row = torch.arange(count, device=self.device)
+        layers = itertools.count()
+        masks: dict[MaskRule, Tensor] = {}
+
+        def allowed(rule: MaskRule) -> Tensor:  # [sequences, 1, 1, shared + own]
+            if rule not in masks:
+                columns = torch.arange(shared + own, device=self.device)[None]
+                keys = torch.where(columns < shared, columns, columns - shared + length[:, None])
+                filled = torch.where(columns < shared, columns < length[:, None], columns - shared <= age[:, None])
+                masks[rule] = (filled & rule.allows((length + age)[:, None], keys))[:, None, None]
+            return masks[rule]
+
+        def against_prompts(rows: Tensor, matrices: Tensor) -> Tensor:
+            """[sequences, key heads, repeats, a] x [prompts, key heads, a, b], reading each prompt once."""
+            grid = rows.new_zeros(groups, rows.shape[1], width, *rows.shape[2:])
+            grid[slot, :, member] = rows
+            return (grid.flatten(2, 3) @ matrices).unflatten(2, (width, -1))[slot, :, member]
+
+        def attend(call: Call) -> Tensor:
+            layer = next(layers)
+            (prompt_keys, prompt_values), (keys, values) = self._prompts[layer], self._responses[layer]
+            keys[row, :, age] = call.key[0].transpose(0, 1).to(keys.dtype)
+            values[row, :, age] = call.value[0].transpose(0, 1)
+            query = call.query[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1)).to(keys.dtype)
+            scores = [against_prompts(query, prompt_keys[:groups, :, :shared].mT), query @ keys[:count, :, :own].mT]
+            sinks = None if call.sinks is None else call.sinks.view(keys.shape[1], -1, 1)
+            weights = call.probabilities(torch.cat(scores, -1), allowed(call.rule), sinks)
+            output = weights[..., shared:] @ values[:count, :, :own]
+            output += against_prompts(weights[..., :shared], prompt_values[:groups, :, :shared])
+            return output.flatten(1, 2)[None]
+
+        return attend

@@ -1,0 +1,89 @@
+"""The built-in engine, which samples from the trainer's own modules."""
+
+import platform
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from lightrft_like.config import RolloutConfig
+from lightrft_like.data.pretrained import Pretrained
+from lightrft_like.data.types import Rollout
+from lightrft_like.engines.base import Engine, Request
+from lightrft_like.engines.packed import packed_projections
+from lightrft_like.engines.sampling import Sampler
+from lightrft_like.engines.scheduler import Scheduler, bytes_per_token, plan_capacity
+from lightrft_like.engines.stock import generate_stock
+from lightrft_like.models.actor import Actor
+from lightrft_like.strategies import Learner, Strategy
+
+_PACKING_PAYS_FROM = 16  # new tokens
+
+
+class NativeEngine(Engine):
+    def __init__(self, config: RolloutConfig, pretrained: Pretrained, strategy: Strategy) -> None:
+        self.config, self.strategy = config, strategy
+        self.sampler = Sampler(config, pretrained)
+        self._actor: Actor | None = None
+        self._scheduler: Scheduler | None = None
+        self._token_bytes = 0
+        self._waiting: deque[Request] = deque()
+        self._unshared: deque[Request] = deque()
+
+    @contextmanager
+    def awake(self, actor: Learner) -> Iterator[None]:
+        with ExitStack() as stack:
+            self._actor = whole = stack.enter_context(actor.whole())
+            # One autocast block for the whole rollout, within which each weight is cast only once.
+            stack.enter_context(self.strategy.autocast())
+            if self._packing_pays():
+                modules = [*whole.backbone.decoder.modules(), whole.backbone.model.get_output_embeddings()]
+                rows = min(64, self.config.prompts_per_step * self.config.group_size)
+                stack.enter_context(packed_projections(list(dict.fromkeys(modules)), rows))
+            try:
+                yield
+            finally:
+                self._actor = self._scheduler = None
+                self._waiting.clear()
+                self._unshared.clear()
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        assert self._actor is not None, "the engine is asleep"
+        packer = self._actor.backbone.packer
+        for request in requests:
+            longest = len(request.prompt.ids) + self.config.max_new_tokens
+            shared = packer.shared and longest < (packer.switch_length or longest + 1)
+            (self._waiting if shared else self._unshared).append(request)
+
+    @torch.no_grad()
+    def collect(self) -> dict[Request, list[Rollout]]:
+        assert self._actor is not None, "the engine is asleep"
+        while self._waiting or self._scheduler:
+            self._scheduler = self._scheduler or self._make_scheduler(self._actor)
+            finished = self._scheduler.step(self._waiting)
+            if not self._scheduler.residents and not (finished and self._waiting):
+                self._scheduler = None
+            if finished:
+                return finished
+        if self._unshared:
+            request = self._unshared.popleft()
+            return {request: generate_stock(self._actor, self.sampler, request)}
+        return {}
+
+    def _make_scheduler(self, actor: Actor) -> Scheduler:
+        self._token_bytes = self._token_bytes or bytes_per_token(actor)
+        capacity = plan_capacity(self._waiting, self.config.max_new_tokens, self._cache_bytes() // self._token_bytes)
+        return Scheduler(actor, self.sampler, capacity, self.strategy.token_budget(0))
+
+    def _cache_bytes(self) -> int:
+        device = self.strategy.world.device
+        if self.config.cache_gb or device.type != "cuda":
+            return int((self.config.cache_gb or 2) * 2**30)
+        reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return (torch.cuda.mem_get_info(device)[0] + reusable) // 2
+
+    def _packing_pays(self) -> bool:
+        on_x86 = self.strategy.world.device.type == "cpu" and platform.machine() in ("x86_64", "AMD64")
+        long_enough = self.config.max_new_tokens >= _PACKING_PAYS_FROM
+        return on_x86 and long_enough and self.strategy.dtype == torch.float32 and torch.backends.mkldnn.is_available()

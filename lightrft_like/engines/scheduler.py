@@ -1,0 +1,123 @@
+"""Continuous batching over one preallocated cache."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightrft_like.data.types import Group, Prompt, Rollout
+from lightrft_like.engines.base import Request
+from lightrft_like.engines.cache import Cache, Capacity
+from lightrft_like.engines.sampling import Sample, Sampler
+from lightrft_like.models.actor import Actor
+from lightrft_like.models.attention import Call
+
+_MAX_SEQUENCES = 1024  # bounds the [sequences, vocabulary] logits
+
+
+@dataclass
+class _Resident:
+    """A prompt in the cache."""
+
+    slot: int
+    samples: list[Sample]
+    state: Tensor  # [hidden]: predicts the first token
+    position: int  # of the first token
+
+
+def _unanswered(prompt: Prompt, slot: int = 0) -> Group:
+    return Group(prompt, [Rollout([], torch.zeros(0, dtype=torch.bool))], slot=slot)
+
+
+def bytes_per_token(actor: Actor) -> int:
+    calls: list[Call] = []
+    actor.backbone.prefill([_unanswered(Prompt([0]))], calls.append)
+    return sum((call.key.numel() + call.value.numel()) * call.value.element_size() for call in calls)
+
+
+def plan_capacity(requests: deque[Request], new_tokens: int, budget_tokens: int) -> Capacity:
+    """Room for all the requests if the budget allows, and always for one sequence."""
+    longest = max(len(request.prompt.ids) for request in requests)
+    group = max(len(request.seeds) for request in requests)
+    sequences = min(sum(len(request.seeds) for request in requests), _MAX_SEQUENCES)
+    # Twice the prompts that full groups would need, because a straggler keeps its prompt resident.
+    affordable = budget_tokens * group // (2 * longest + group * new_tokens)
+    sequences = max(1, min(sequences, affordable))
+    return Capacity(min(len(requests), max(1, 2 * sequences // group)), longest, sequences, new_tokens)
+
+
+class Scheduler:
+    def __init__(self, actor: Actor, sampler: Sampler, capacity: Capacity, prefill_tokens: int) -> None:
+        self.actor, self.sampler, self.capacity, self.prefill_tokens = actor, sampler, capacity, prefill_tokens
+        self.cache = Cache(capacity, actor.backbone.device)
+        self.residents: dict[Request, _Resident] = {}
+        self.ready: deque[Sample] = deque()  # their prompt is resident, and they wait for a row
+        self.running: list[Sample] = []  # a sample's index here is its row in the cache
+
+    def step(self, waiting: deque[Request]) -> dict[Request, list[Rollout]]:
+        """Admit what fits, add a token to every running sample, and return the requests that this completed."""
+        self._admit(waiting)
+        states = [self._decode()] if self.running else []
+        while self.ready and len(self.running) < self.capacity.sequences:
+            self.running.append(self.ready.popleft())
+            states.append(self.residents[self.running[-1].request].state[None])
+        if not states:
+            return {}
+        self.sampler.extend(self.running, self.actor.logits(torch.cat(states)))
+        return self._retire()
+
+    def _admit(self, waiting: deque[Request]) -> None:
+        taken = {resident.slot for resident in self.residents.values()}
+        free = (slot for slot in range(self.capacity.prompts) if slot not in taken)
+        room = self.capacity.sequences - len(self.running) - len(self.ready)
+        admitted: dict[int, Request] = {}
+        while room > 0 and waiting and self._fits(waiting[0]) and (slot := next(free, None)) is not None:
+            admitted[slot] = waiting.popleft()
+            room -= len(admitted[slot].seeds)
+        groups = [_unanswered(request.prompt, slot) for slot, request in admitted.items()]
+        for batch in self.actor.backbone.packer.pack(groups, self.prefill_tokens):
+            slots = [group.slot for group in batch]
+            writer = self.cache.writer(slots, [len(group.prompt.ids) for group in batch])
+            for slot, state, position in zip(slots, *self.actor.backbone.prefill(batch, writer), strict=True):
+                request = admitted[slot]
+                samples = [Sample(request, member) for member in range(len(request.seeds))]
+                self.residents[request] = _Resident(slot, samples, state, position)
+                self.ready += samples
+
+    def _fits(self, request: Request) -> bool:
+        """One that was submitted after the cache was sized may have to wait for the next cache."""
+        return len(request.prompt.ids) <= self.capacity.prompt_tokens
+
+    def _decode(self) -> Tensor:
+        residents = [self.residents[sample.request] for sample in self.running]
+        ages = [len(sample.ids) - 1 for sample in self.running]
+        attend = self.cache.reader(
+            [resident.slot for resident in residents],
+            [sample.member for sample in self.running],
+            [len(sample.request.prompt.ids) for sample in self.running],
+            ages,
+        )
+        ids = [sample.ids[-1] for sample in self.running]
+        positions = [resident.position + age for resident, age in zip(residents, ages, strict=True)]
+        device = self.cache.device
+        return self.actor.backbone.decode(
+            torch.tensor(ids, device=device), torch.tensor(positions, device=device), attend
+        )
+
+    def _retire(self) -> dict[Request, list[Rollout]]:
+        ended = [row for row, sample in enumerate(self.running) if sample.finish_reason]
+        requests = dict.fromkeys(self.running[row].request for row in ended)
+        count = len(self.running) - len(ended)
+        holes = [row for row in ended if row < count]
+        movers = [row for row in range(count, len(self.running)) if not self.running[row].finish_reason]
+        if holes:
+            self.cache.move(movers, holes, max(len(self.running[row].ids) for row in movers))
+        for hole, mover in zip(holes, movers, strict=True):
+            self.running[hole] = self.running[mover]
+        del self.running[count:]
+        return {
+            request: [sample.rollout() for sample in self.residents.pop(request).samples]
+            for request in requests
+            if all(sample.finish_reason for sample in self.residents[request].samples)
+        }

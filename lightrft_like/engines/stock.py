@@ -1,0 +1,43 @@
+"""Sampling for models that cannot share a prompt: transformers keeps their cache or state, and we draw the tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from lightrft_like.data.types import Rollout
+from lightrft_like.engines.base import Request
+from lightrft_like.engines.sampling import Sample, Sampler
+from lightrft_like.models.actor import Actor
+from lightrft_like.models.hooks import attribute_set
+from lightrft_like.models.media import stock_inputs
+
+
+def generate_stock(actor: Actor, sampler: Sampler, request: Request) -> list[Rollout]:
+    """One group at a time, so that no row is padded: a recurrent layer would take padding into its state."""
+    samples = [Sample(request, member) for member in range(len(request.seeds))]
+
+    def choose(_: Tensor, logits: Tensor) -> Tensor:
+        running = [row for row, sample in enumerate(samples) if not sample.finish_reason]
+        if running:
+            sampler.extend([samples[row] for row in running], logits[running, : actor.shape.vocabulary].float())
+        forced = torch.full_like(logits, -torch.inf)
+        forced[range(len(samples)), [sample.ids[-1] for sample in samples]] = 0
+        return forced
+
+    def finished(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        return torch.tensor([sample.finish_reason is not None for sample in samples], device=ids.device)
+
+    settings = GenerationConfig(
+        do_sample=True, num_return_sequences=len(samples), max_new_tokens=sampler.config.max_new_tokens, use_cache=True
+    )
+    # `generate` fills every setting that is left open from the checkpoint's own, so those are put aside.
+    with actor.backbone.stock() as model, attribute_set(model, "generation_config", GenerationConfig()):
+        model.generate(
+            **stock_inputs(request.prompt, [], actor.backbone.device),
+            generation_config=settings,
+            logits_processor=LogitsProcessorList([choose]),
+            stopping_criteria=StoppingCriteriaList([finished]),
+        )
+    return [sample.rollout() for sample in samples]

@@ -1,0 +1,1 @@
+"""Making a step's samples, and handing them to the passes that need them."""

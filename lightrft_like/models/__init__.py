@@ -1,0 +1,1 @@
+"""Stock transformers models behind one backbone, with shared-prompt attention and a chunked head."""

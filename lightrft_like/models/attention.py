@@ -1,0 +1,135 @@
+"""Shared-prompt attention, plugged into transformers' attention and mask interfaces.
+
+The model's own mask function stays the one source of windows and chunks. It is evaluated on each token's index
+in its own sequence (prompt + response), not on its index in the packed row.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import causal_mask_function
+
+SHARED_ATTENTION = "lightrft_shared"
+
+
+@dataclass(frozen=True)
+class MaskRule:
+    """Stands where a model expects its mask tensor, which would be quadratic in the row."""
+
+    function: Callable[..., Tensor] = causal_mask_function
+
+    def allows(self, queries: Tensor, keys: Tensor) -> Tensor:
+        zero = queries.new_zeros(())
+        return self.function(zero, zero, queries, keys)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One layer's request for attention over a row."""
+
+    module: nn.Module
+    query: Tensor  # [1, heads, tokens, dim]
+    key: Tensor  # [1, key heads, tokens, dim]
+    value: Tensor
+    rule: MaskRule
+    scale: float
+    softcap: float | None
+    sinks: Tensor | None  # [heads]: a learned logit that takes probability and has no value
+
+    def probabilities(self, scores: Tensor, allowed: Tensor, sinks: Tensor | None) -> Tensor:
+        """Softmax over the last axis of unscaled `scores`; `sinks` is `self.sinks`, shaped to broadcast."""
+        scores = scores.float() * self.scale
+        if self.softcap:
+            scores = torch.tanh(scores / self.softcap) * self.softcap
+        scores = torch.where(allowed, scores, -torch.inf)
+        if sinks is None:
+            return scores.softmax(-1).to(self.value.dtype)
+        scores = torch.cat([scores, sinks.float().expand(*scores.shape[:-1], 1)], -1)
+        return scores.softmax(-1)[..., :-1].to(self.value.dtype)
+
+
+Attend = Callable[[Call], Tensor]  # -> [1, tokens, heads, dim]
+
+
+@dataclass
+class Segments:
+    """Attention over a row of [prompt][response]...[response] groups, one segment at a time."""
+
+    groups: list[list[int]]  # each: the prompt's length, then its responses' lengths
+    # Per group, the masks that the model made for the prompt alone (Gemma 3 sees an image bidirectionally).
+    prompt_rules: list[MaskRule | dict[str, MaskRule] | None]
+    observer: Callable[[Call], None] | None = None  # the engine takes its keys and values from here
+    _masks: dict[tuple[MaskRule, int, int], Tensor] = field(default_factory=dict)
+
+    def __call__(self, call: Call) -> Tensor:
+        if self.observer:
+            self.observer(call)
+        lengths = [length for group in self.groups for length in group]
+        # One split, not a slice per segment: each slice's backward pass would fill a whole row with zeros.
+        pieces = zip(*(tensor.split(lengths, 2) for tensor in (call.query, call.key, call.value)), strict=True)
+        outputs = []
+        for group, rule in zip(self.groups, self.prompt_rules, strict=True):
+            if isinstance(rule, dict):
+                layer: Any = call.module
+                rule = rule[layer.config.layer_types[layer.layer_idx]]
+            query, prompt_key, prompt_value = next(pieces)
+            outputs.append(self._attend(call, rule or call.rule, query, prompt_key, prompt_value))
+            for _ in group[1:]:
+                query, key, value = next(pieces)
+                key, value = torch.cat([prompt_key, key], 2), torch.cat([prompt_value, value], 2)
+                outputs.append(self._attend(call, call.rule, query, key, value))
+        return torch.cat([output.transpose(1, 2) for output in outputs], 1)
+
+    def _attend(self, call: Call, rule: MaskRule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """The queries are the last tokens of the keys' sequence."""
+        queries, keys = query.shape[2], key.shape[2]
+        if call.softcap or call.sinks is not None:
+            repeats = query.shape[1] // key.shape[1]
+            scores = query @ key.repeat_interleave(repeats, 1).mT
+            sinks = None if call.sinks is None else call.sinks.view(-1, 1, 1)
+            weights = call.probabilities(scores, self._mask(rule, queries, keys, key.device), sinks)
+            return weights @ value.repeat_interleave(repeats, 1)
+        causal = rule.function is causal_mask_function
+        mask = causal_lower_right(queries, keys) if causal else self._mask(rule, queries, keys, key.device)
+        # Under autocast, rotary embeddings leave queries and keys in fp32 and values in bf16.
+        query, key = query.to(value.dtype), key.to(value.dtype)
+        grouped = query.shape[1] != key.shape[1]
+        return scaled_dot_product_attention(query, key, value, mask, scale=call.scale, enable_gqa=grouped)
+
+    def _mask(self, rule: MaskRule, queries: int, keys: int, device: torch.device) -> Tensor:
+        if (rule, queries, keys) not in self._masks:
+            index = torch.arange(keys, device=device)
+            self._masks[rule, queries, keys] = rule.allows(index[-queries:, None], index[None, :])
+        return self._masks[rule, queries, keys]
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: MaskRule | None,
+    *,
+    attend: Attend,  # travels as a keyword argument, which activation checkpointing replays
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    return attend(Call(module, query, key, value, attention_mask or MaskRule(), scale, softcap, s_aux)), None
+
+
+def _mask(*, mask_function: Callable[..., Tensor], **_: Any) -> MaskRule:
+    return MaskRule(mask_function)
+
+
+AttentionInterface.register(SHARED_ATTENTION, _attention)
+# Without a mask function under the same name, transformers would silently pass no mask at all.
+AttentionMaskInterface.register(SHARED_ATTENTION, _mask)

@@ -1,0 +1,110 @@
+"""Cutting groups into micro-batches under a token budget, and laying out one micro-batch's tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lightrft_like.data.types import Group, Rollout
+
+MicroBatch = list[Group]
+
+
+def fed(rollout: Rollout) -> list[int]:
+    """A response's last token predicts nothing, so it never enters the model."""
+    return rollout.ids[:-1]
+
+
+def rollouts_of(groups: Sequence[Group]) -> list[Rollout]:
+    return [rollout for group in groups for rollout in group.rollouts]
+
+
+@dataclass(frozen=True)
+class Packer:
+    shared: bool
+    # Some models change with the length of their input (longrope). A longer sample gets a row to itself.
+    switch_length: int | None = None
+
+    def cost(self, batch: Sequence[Group]) -> int:
+        """The tokens that a forward pass computes, padding included."""
+        if self.shared:
+            return sum(len(group.prompt.ids) + sum(len(fed(r)) for r in group.rollouts) for group in batch)
+        lengths = [len(group.prompt.ids) + len(fed(r)) for group in batch for r in group.rollouts]
+        return max(lengths) * len(lengths)
+
+    def split(self, group: Group, budget: int) -> list[Group]:
+        """Pieces that fit the budget, each with the whole prompt. One sample is never cut."""
+        pieces: list[Group] = []
+        for rollout in group.rollouts:
+            piece = replace(group, rollouts=[rollout])
+            grown = replace(group, rollouts=[*pieces[-1].rollouts, rollout]) if pieces else piece
+            if pieces and self.cost([grown]) <= budget and not self._switches(grown):
+                pieces[-1] = grown
+            else:
+                pieces.append(piece)
+        return pieces
+
+    def pack(self, groups: Sequence[Group], budget: int) -> list[MicroBatch]:
+        """First-fit, largest first."""
+        pieces = [piece for group in groups for piece in self.split(group, budget)]
+        batches: list[MicroBatch] = []
+        loads: list[int] = []
+        for piece in sorted(pieces, key=lambda piece: -self.cost([piece])):
+            size = budget if self._switches(piece) else self.cost([piece])
+            for index, batch in enumerate(batches):
+                if loads[index] + size <= budget and (self.shared or self.cost([*batch, piece]) <= budget):
+                    batch.append(piece)
+                    loads[index] += size
+                    break
+            else:
+                batches.append([piece])
+                loads.append(size)
+        return batches
+
+    def _switches(self, group: Group) -> bool:
+        if self.switch_length is None:
+            return False
+        return len(group.prompt.ids) + max(len(rollout.ids) for rollout in group.rollouts) >= self.switch_length
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a micro-batch's tokens go. The pool is each group's prompt, once, followed by its responses."""
+
+    segments: list[list[int]]  # per group: the prompt's length, then those of its non-empty responses
+    ids: Tensor  # [pool]
+    positions: Tensor  # [pool]: each token's index in its own sequence
+    grid: Tensor  # [rows, columns] of pool indices: one shared row, or a right-padded row per sample
+    predictors: Tensor  # [trained]: where in the flattened grid each trained token is predicted
+    targets: Tensor  # [trained]
+
+    @classmethod
+    def of(cls, batch: MicroBatch, shared: bool) -> "Layout":
+        ids: list[int] = []
+        positions: list[int] = []
+        segments, sequences, trained, targets = [], [], [], []
+        for group in batch:
+            length = len(group.prompt.ids)
+            prompt = torch.arange(len(ids), len(ids) + length)
+            ids += group.prompt.ids
+            positions += range(length)
+            segments.append([length, *(len(fed(r)) for r in group.rollouts if fed(r))])
+            for rollout in group.rollouts:
+                response = fed(rollout)
+                sequences.append(torch.cat([prompt, torch.arange(len(ids), len(ids) + len(response))]))
+                ids += response
+                positions += range(length, length + len(response))
+                whole = torch.tensor(group.prompt.ids + rollout.ids)
+                trained.append(rollout.mask.nonzero()[:, 0] + len(whole) - len(rollout.mask))
+                targets.append(whole[trained[-1]])
+        if shared:
+            grid = torch.arange(len(ids))[None]
+            predictors = [sequence[index - 1] for sequence, index in zip(sequences, trained, strict=True)]
+        else:
+            # Padding on the right needs no mask: in a causal model, nothing that is read comes after it.
+            grid = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True)
+            predictors = [row * grid.shape[1] + index - 1 for row, index in enumerate(trained)]
+        return cls(
+            segments, torch.tensor(ids), torch.tensor(positions), grid, torch.cat(predictors), torch.cat(targets)
+        )

@@ -1,0 +1,115 @@
+"""Start-up checks of the fast paths against the stock forward pass of the model at hand."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor
+
+from lightrft_like.data.types import Group, Prompt, Rollout
+from lightrft_like.errors import UserError, first_line
+from lightrft_like.models import media
+from lightrft_like.models.actor import Actor
+from lightrft_like.models.backbone import Backbone
+from lightrft_like.models.head import HeadShape
+from lightrft_like.models.hooks import attribute_set, forward_replaced
+
+_TOLERANCE = 1e-3  # on log-probs in fp32, where round-off stays below 1e-4
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+@torch.no_grad()
+def measure_head(backbone: Backbone, vocabulary: int) -> HeadShape:
+    """Find the logit scale and soft-cap by feeding known values out of the output layer.
+
+    Architectures keep them under many names, and apply them outside that layer.
+    """
+    head = backbone.model.get_output_embeddings()
+    if not isinstance(head, torch.nn.Linear):
+        raise UserError(f"model.path: {type(backbone.model).__name__} has no linear output layer")
+    small, large = 2.0**-10, 2.0**30
+
+    def ramp(states: Tensor) -> Tensor:
+        values = states.new_zeros(*states.shape[:-1], head.out_features)
+        values[..., 0], values[..., 1] = small, large
+        return values
+
+    with backbone.stock() as model, forward_replaced(head, ramp):
+        logits = model(**media.stock_inputs(Prompt([0, 1]), [], backbone.device), use_cache=False).logits[0, -1]
+    scale, ceiling = logits[0].item() / small, logits[1].item()
+    softcap = ceiling if ceiling < scale * large / 2 else None
+    return HeadShape(min(vocabulary, head.out_features), scale, softcap)
+
+
+@torch.no_grad()
+def choose_path(actor: Actor, wanted: str, tokens: Sequence[int], prompts: Sequence[Prompt]) -> str:
+    """Switch on the fastest exact path, and say which and why.
+
+    `tokens` are ordinary ids to write text with; `prompts` are real ones that cover the data's kinds of media.
+    """
+    backbone = actor.backbone
+    groups = _groups(tokens, prompts)
+    with _small_windows(backbone), attribute_set(backbone, "fixed_towers", backbone.towers):
+        expected = torch.cat([_stock_logprobs(actor, group, r) for group in groups for r in group.rollouts])
+        obstacle = "model.attention is 'plain'" if wanted == "plain" else _other_layers(backbone)
+        obstacle = obstacle or _mismatch(actor, True, groups, expected)
+        if obstacle is None:
+            return "shared-prompt attention, which matched the stock forward pass"
+        if wanted == "shared":
+            raise UserError(f"model.attention: prompts cannot be shared in this model: {obstacle}")
+        if failure := _mismatch(actor, False, groups, expected):
+            raise UserError(f"model.path: this architecture is not supported on the plain path: {failure}")
+    return f"the plain padded path, because {obstacle}"
+
+
+def _groups(tokens: Sequence[int], prompts: Sequence[Prompt]) -> list[Group]:
+    generator = torch.Generator().manual_seed(0)
+
+    def text(length: int) -> list[int]:
+        return [tokens[index] for index in torch.randint(len(tokens), (length,), generator=generator).tolist()]
+
+    def responses(*lengths: int) -> list[Rollout]:
+        return [Rollout(text(length), torch.ones(length, dtype=torch.bool)) for length in lengths]
+
+    groups = [Group(Prompt(text(6)), responses(5, 7)), Group(Prompt(text(3)), responses(4))]
+    return groups + [Group(Prompt(prompt.ids, media=prompt.media), responses(4)) for prompt in prompts]
+
+
+def _stock_logprobs(actor: Actor, group: Group, rollout: Rollout) -> Tensor:
+    backbone, kept = actor.backbone, len(rollout.ids) + 1
+    inputs = media.stock_inputs(group.prompt, rollout.ids, backbone.device)
+    with backbone.stock() as model, backbone.towers_remembered(group.prompt):
+        if "logits_to_keep" in inspect.signature(model.forward).parameters:
+            inputs["logits_to_keep"] = kept
+        logits = model(**inputs, use_cache=False).logits[0, -kept:-1, : actor.shape.vocabulary]
+    return logits.float().log_softmax(-1)[range(kept - 1), rollout.ids]
+
+
+def _other_layers(backbone: Backbone) -> str | None:
+    kinds = set(getattr(backbone.text_config, "layer_types", None) or ()) - _ATTENTION_LAYERS
+    if kinds or getattr(backbone.model, "_is_stateful", False):
+        return f"its {', '.join(sorted(kinds)) or 'recurrent'} layers carry state from one token to the next"
+    return None
+
+
+def _mismatch(actor: Actor, shared: bool, groups: list[Group], expected: Tensor) -> str | None:
+    actor.backbone.share_prompts(shared)
+    try:
+        error = (actor(groups)[0] - expected).abs().max().item()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # an architecture may do anything with a mask or an argument it did not expect
+        return f"the model raised {type(failure).__name__}: {first_line(failure)}"
+    return None if error < _TOLERANCE else f"its log-probs differed from the stock forward pass by {error:.2g}"
+
+
+@contextmanager
+def _small_windows(backbone: Backbone) -> Iterator[None]:
+    """A real window is far longer than the probe, and would go untested."""
+    with ExitStack() as stack:
+        for owner in (backbone.text_config, *backbone.decoder.modules()):
+            for name in ("sliding_window", "attention_chunk_size"):
+                if isinstance(vars(owner).get(name), int) and vars(owner)[name] > 4:
+                    stack.enter_context(attribute_set(owner, name, 4))
+        yield

@@ -1,0 +1,1 @@
+"""The output folder and the terminal: everything that a run leaves behind."""

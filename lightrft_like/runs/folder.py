@@ -1,0 +1,91 @@
+"""The output folder, apart from its checkpoints. Rank 0 alone uses this."""
+
+import fcntl
+import json
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO, Any
+
+import yaml
+
+from lightrft_like.config import Config, load_config
+from lightrft_like.errors import UserError
+from lightrft_like.runs import files
+from lightrft_like.runs.checkpoints import list_checkpoints
+
+Record = dict[str, Any]
+_HEADER = "# The resolved configuration of this run, written by lightrft-like.\n"
+_RESULTS = ("model", "checkpoints", "trajectories", "metrics.jsonl", "report.html")
+
+
+def read_records(path: Path) -> list[Record]:
+    """A last line that a crash cut short is left out."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    return [json.loads(line) for line in lines if line.strip()]
+
+
+def _line(record: Record) -> str:
+    """Strict JSON, which has no NaN."""
+    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+    return json.dumps(finite, ensure_ascii=True, default=str) + "\n"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metrics, self.trajectories = path / "metrics.jsonl", path / "trajectories"
+        self.checkpoints, self.model = path / "checkpoints", path / "model"
+        self._lock: IO[str] | None = None
+
+    def claim(self, config: Config) -> None:
+        """Lock the folder, and make sure that running here destroys nothing."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = (self.path / ".lock").open("a")
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # ends with the process, however that dies
+        except BlockingIOError:
+            raise UserError(f"run.output_dir: another job is writing to '{self.path}'") from None
+        except OSError as error:
+            raise UserError(f"run.output_dir: cannot write to '{self.path}': {error.strerror}") from None
+        stored = self.path / "config.yaml"
+        if not (stored.is_file() and stored.read_bytes().startswith(_HEADER.encode())):
+            if foreign := [name for name in (*_RESULTS, stored.name) if (self.path / name).exists()]:
+                raise UserError(f"run.output_dir: '{self.path}' holds a '{foreign[0]}' that this run would overwrite")
+        elif self._has_trained() and (conflicts := config.conflicts(load_config(stored))):
+            listing = "".join(f"\n  {conflict}" for conflict in conflicts)
+            raise UserError(f"run.output_dir: '{self.path}' holds another configuration; use a new folder{listing}")
+
+    def _has_trained(self) -> bool:
+        steps = (record["step"] for record in read_records(self.metrics))
+        return bool(list_checkpoints(self.checkpoints)) or self.model.exists() or any(steps)
+
+    def release(self) -> None:
+        if self._lock:
+            self._lock.close()
+
+    def begin(self, config: Config, step: int) -> None:
+        """Forget what was logged after the checkpoint of `step`, since those steps will run again."""
+        if step == 0 and self.model.exists():
+            raise UserError(f"run.output_dir: '{self.path}' holds a trained model and no checkpoint to resume from")
+        for folder in (self.path, self.checkpoints, self.trajectories):
+            files.sweep(folder)
+        files.write_text(
+            self.path / "config.yaml", _HEADER + yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
+        )
+        kept = [record for record in read_records(self.metrics) if step and record["step"] <= step]
+        files.write_text(self.metrics, "".join(map(_line, kept)))
+        for path in self.trajectories.glob("step-*.jsonl"):
+            if path.stem[5:].isdigit() and int(path.stem[5:]) > step:
+                path.unlink()
+
+    def add_metrics(self, record: Record) -> None:
+        with self.metrics.open("a", encoding="utf-8") as file:
+            file.write(_line(record))
+            file.flush()
+            os.fsync(file.fileno())  # a checkpoint must not get ahead of the log
+
+    def add_trajectories(self, step: int, records: Iterable[Record]) -> None:
+        self.trajectories.mkdir(exist_ok=True)
+        files.write_text(self.trajectories / f"step-{step:06d}.jsonl", "".join(map(_line, records)))

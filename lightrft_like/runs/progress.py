@@ -1,0 +1,54 @@
+"""The terminal: a live bar, and a line per step that also reads well in a log file."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import transformers
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_SHOWN = ("reward", "loss", "kl", "eval/reward", "eval/loss")
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        _console.print(f"{'warning: ' * warning}{record.getMessage()}", style="yellow" if warning else None)
+
+
+@contextmanager
+def messages_shown(shown: bool) -> Iterator[None]:
+    logger = logging.getLogger("lightrft_like")
+    # A program that has set up logging gets the messages there.
+    handler = _Handler() if shown and not logging.getLogger().handlers else logging.NullHandler()
+    logger.setLevel(logging.INFO if shown else logging.ERROR)
+    logger.addHandler(handler)
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+class Display:
+    def __init__(self, step: int, last_step: int, shown: bool) -> None:
+        self.last_step, self.shown = last_step, shown
+        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+        self.bar = Progress(*columns, console=_console, transient=True, disable=not (shown and _console.is_terminal))
+        self._task = self.bar.add_task("", total=last_step, completed=step)
+        self._seconds: deque[float] = deque(maxlen=20)
+
+    def show(self, record: Mapping[str, Any]) -> None:
+        parts = [f"{name} {record[name]:.4g}" for name in _SHOWN if record.get(name) is not None]
+        if "step_seconds" in record:
+            self._seconds.append(record["step_seconds"])
+            left = (self.last_step - record["step"]) * sum(self._seconds) / len(self._seconds)
+            parts += [f"{record['tokens_per_second']:.0f} tokens/s", f"{timedelta(seconds=round(left))} left"]
+        self.bar.update(self._task, completed=record["step"], description="  ".join(parts))
+        if self.shown:
+            _console.print(f"step {record['step']}/{self.last_step}  {'  '.join(parts)}")

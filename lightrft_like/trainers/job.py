@@ -1,0 +1,77 @@
+"""What every trainer is built from, and the interface that the loop drives."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from lightrft_like.config import Config
+from lightrft_like.data.dataset import Dataset, InvalidRow, load_ahead
+from lightrft_like.data.pretrained import Pretrained
+from lightrft_like.data.survey import Survey
+from lightrft_like.data.types import Example, Group, Prompt
+from lightrft_like.distributed import World
+from lightrft_like.errors import UserError
+from lightrft_like.runs.folder import Record
+from lightrft_like.strategies import Learner, Strategy
+
+
+@dataclass
+class Job:
+    config: Config
+    world: World
+    strategy: Strategy
+    pretrained: Pretrained
+    train: Dataset
+    eval: Dataset
+    last_step: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)  # of the current step's phases
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if self.world.device.type == "cuda":
+            torch.cuda.synchronize()
+        self.seconds[f"{name}_seconds"] = self.seconds.get(f"{name}_seconds", 0.0) + time.perf_counter() - start
+
+    def groups(self, dataset: Dataset, batches: Iterator[Sequence[int]]) -> Iterator[tuple[list[Group], list[str]]]:
+        """This rank's share of each batch of rows, and the complaints of all ranks about rows that were dropped."""
+        rank, size = self.world.rank, self.world.size
+        shares = ([(row, slot) for slot, row in enumerate(rows) if slot % size == rank] for rows in batches)
+        for loaded in load_ahead(dataset, shares):
+            errors = self.world.concatenate([str(item) for item in loaded if isinstance(item, InvalidRow)])
+            if errors and not dataset.config.drop_invalid:
+                raise UserError(f"{errors[0]}\nMend it or set data.drop_invalid; the same command then resumes.")
+            yield [item for item in loaded if isinstance(item, Group)], errors
+
+
+class Trainer(ABC):
+    rows_per_step: int
+    headline: str  # the evaluation metric
+    learners: dict[str, Learner]  # all that a checkpoint holds; "actor" is the result
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.state: dict[str, Any] = {}  # small values that a resume needs, as JSON
+
+    def check_row(self, example: Example) -> None:  # noqa: B027 - optional
+        """Raise RowError if this trainer cannot use the row."""
+
+    def check_data(self, role: str, survey: Survey) -> None:  # noqa: B027 - optional
+        """Raise UserError if this trainer cannot use the data as a whole."""
+
+    @abstractmethod
+    def load(self, samples: Sequence[Prompt]) -> None:
+        """Load the models, now that the input has passed. `samples` are for the probe."""
+
+    @abstractmethod
+    def step(self, step: int, groups: list[Group]) -> tuple[Record, list[Record]]:
+        """Train on this rank's groups. Returns the step's metrics, and this rank's trajectories."""
+
+    @abstractmethod
+    def evaluate(self, step: int, rows: Sequence[int]) -> Record: ...

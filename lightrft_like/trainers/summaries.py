@@ -1,0 +1,75 @@
+"""What is reported about a set of scored samples."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from statistics import fmean, pstdev
+from typing import Any
+
+from lightrft_like.data.types import Group
+from lightrft_like.errors import TrainingError
+from lightrft_like.models.batching import rollouts_of
+from lightrft_like.runs.folder import Record
+
+log = logging.getLogger(__name__)
+_MAX_UNSCORED_STEPS = 3
+_CONSTANT_STEPS = 5
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def of_samples(groups: Sequence[Group], logged: Sequence[Mapping[str, list[float]]]) -> Record:
+    """`logged` holds what reward functions passed to `log_metric`."""
+    rollouts = rollouts_of(groups)
+    scored = [rollout.reward for rollout in rollouts if rollout.reward is not None]
+    labels = rollouts[0].rewards if rollouts else ()
+    names = sorted({name for part in logged for name in part})
+    return {
+        "reward": _mean(scored),
+        "reward_std": pstdev(scored) if scored else None,
+        **{f"reward/{label}": _mean([rollout.rewards[label] for rollout in rollouts]) for label in labels},
+        **{f"logged/{name}": _mean([value for part in logged for value in part.get(name, ())]) for name in names},
+        "unscored": len(rollouts) - len(scored),
+        "completion_tokens": sum(len(rollout.ids) for rollout in rollouts),
+        "completion_length": _mean([len(rollout.ids) for rollout in rollouts]),
+        "truncated": _mean([rollout.finish_reason == "length" for rollout in rollouts]),
+    }
+
+
+def watch_rewards(groups: Sequence[Group], state: dict[str, Any]) -> None:
+    """Stop when nothing gets scored, and warn of a reward that never tells two samples apart."""
+    rollouts = rollouts_of(groups)
+    state["unscored_steps"] = 0 if any(r.reward is not None for r in rollouts) else state["unscored_steps"] + 1
+    if state["unscored_steps"] >= _MAX_UNSCORED_STEPS:
+        raise TrainingError(f"for {_MAX_UNSCORED_STEPS} steps every reward was None or NaN, so nothing can be learnt")
+    for label in rollouts[0].rewards if rollouts else ():
+        steps = state["constant_steps"].get(label, 0)
+        if steps is not None:  # None once it has varied
+            varied = len({rollout.rewards[label] for rollout in rollouts}) > 1 or len(rollouts) == 1
+            state["constant_steps"][label] = None if varied else steps + 1
+            if state["constant_steps"][label] == _CONSTANT_STEPS:
+                log.warning("The reward '%s' has not varied in %d steps, so it teaches nothing.", label, steps + 1)
+
+
+def trajectories(step: int, groups: Sequence[Group]) -> list[Record]:
+    return [
+        {
+            "step": step,
+            "row": group.row,
+            "group": group.slot,
+            "prompt": group.prompt.text,
+            "prompt_ids": group.prompt.ids,
+            "media": [media.reference for media in group.example.media] if group.example else [],
+            "completion": rollout.text,
+            "completion_ids": rollout.ids,
+            "logprobs": rollout.arrays["sampler_logprobs"].tolist(),
+            "reward": rollout.reward,
+            "rewards": rollout.rewards,
+            "finish_reason": rollout.finish_reason,
+            **({"extras": rollout.extras} if rollout.extras else {}),
+        }
+        for group in groups
+        for rollout in group.rollouts
+    ]
