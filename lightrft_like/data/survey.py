@@ -11,7 +11,7 @@ import numpy as np
 
 from lightrft_like.data.dataset import Dataset, InvalidRow
 from lightrft_like.data.decoding import stored_size
-from lightrft_like.data.types import Example, MediaKind, Prompt
+from lightrft_like.data.types import Example, MediaKind, Prompt, RowError
 from lightrft_like.distributed import World
 from lightrft_like.errors import UserError
 
@@ -102,7 +102,10 @@ def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -
 def _text_tokens(dataset: Dataset, example: Example) -> int:
     """An upper bound. A token is at least a byte, so most rows are seen to fit without being tokenised."""
     text = dataset.encoder.render(example)
-    bound = len(text.encode(errors="replace")) + 2
+    try:
+        bound = len(text.encode()) + 2
+    except UnicodeEncodeError:
+        raise RowError("its text is not valid Unicode: it holds half of a surrogate pair") from None
     if dataset.limit is None or bound <= dataset.limit:
         return bound
     tokens = len(dataset.encoder.tokenize(text)["input_ids"])

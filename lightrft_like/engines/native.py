@@ -18,6 +18,7 @@ from lightrft_like.engines.stock import generate_stock
 from lightrft_like.models.actor import Actor
 from lightrft_like.strategies import Learner, Strategy
 
+_MAX_SEQUENCES = 1024  # bounds the [sequences, vocabulary] logits
 _PACKING_PAYS_FROM = 16  # new tokens
 
 
@@ -53,7 +54,7 @@ class NativeEngine(Engine):
         packer = self._actor.backbone.packer
         for request in requests:
             longest = len(request.prompt.ids) + self.config.max_new_tokens
-            shared = packer.shared and longest < (packer.switch_length or longest + 1)
+            shared = packer.shared and packer.capped(longest) == longest
             (self._waiting if shared else self._unshared).append(request)
 
     @torch.no_grad()
@@ -73,7 +74,8 @@ class NativeEngine(Engine):
 
     def _make_scheduler(self, actor: Actor) -> Scheduler:
         self._token_bytes = self._token_bytes or bytes_per_token(actor)
-        capacity = plan_capacity(self._waiting, self.config.max_new_tokens, self._cache_bytes() // self._token_bytes)
+        tokens, rows = self._cache_bytes() // self._token_bytes, actor.backbone.packer.capped(_MAX_SEQUENCES)
+        capacity = plan_capacity(self._waiting, self.config.max_new_tokens, tokens, rows)
         return Scheduler(actor, self.sampler, capacity, self.strategy.token_budget(0))
 
     def _cache_bytes(self) -> int:

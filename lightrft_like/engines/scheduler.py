@@ -13,7 +13,6 @@ from lightrft_like.engines.sampling import Sample, Sampler
 from lightrft_like.models.actor import Actor
 from lightrft_like.models.attention import Call
 
-_MAX_SEQUENCES = 1024  # bounds the [sequences, vocabulary] logits
 
 
 @dataclass
@@ -36,11 +35,11 @@ def bytes_per_token(actor: Actor) -> int:
     return sum((call.key.numel() + call.value.numel()) * call.value.element_size() for call in calls)
 
 
-def plan_capacity(requests: deque[Request], new_tokens: int, budget_tokens: int) -> Capacity:
+def plan_capacity(requests: deque[Request], new_tokens: int, budget_tokens: int, max_sequences: int) -> Capacity:
     """Room for all the requests if the budget allows, and always for one sequence."""
     longest = max(len(request.prompt.ids) for request in requests)
     group = max(len(request.seeds) for request in requests)
-    sequences = min(sum(len(request.seeds) for request in requests), _MAX_SEQUENCES)
+    sequences = min(sum(len(request.seeds) for request in requests), max_sequences)
     # Twice the prompts that full groups would need, because a straggler keeps its prompt resident.
     affordable = budget_tokens * group // (2 * longest + group * new_tokens)
     sequences = max(1, min(sequences, affordable))

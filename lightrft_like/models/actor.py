@@ -1,5 +1,6 @@
 """The two heads on a backbone. Their `forward` is the root that a strategy wraps."""
 
+import torch
 from torch import Tensor, nn
 
 from lightrft_like.models.backbone import Backbone
@@ -30,9 +31,11 @@ class Critic(nn.Module):
         super().__init__()
         self.backbone = backbone
         head = backbone.model.get_output_embeddings()
-        head.weight = head.bias = None  # never used; if tied, the embedding keeps the tensor
+        # The output layer never runs, though some models look at its dtype. If tied, the embedding keeps the tensor.
+        del head.weight
+        head.weight, head.bias = torch.empty(0), None
         # From zero, the first advantages are the rewards, not the noise of a random head.
-        self.value = nn.Linear(head.in_features, 1)
+        self.value = nn.Linear(head.in_features, 1, device=backbone.device)
         nn.init.zeros_(self.value.weight)
         nn.init.zeros_(self.value.bias)
 

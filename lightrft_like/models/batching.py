@@ -23,7 +23,7 @@ def rollouts_of(groups: Sequence[Group]) -> list[Rollout]:
 @dataclass(frozen=True)
 class Packer:
     shared: bool
-    # Some models change with the length of their input (longrope). A longer sample gets a row to itself.
+    # Some models change with the length of their row (longrope, Llama 4). Only a single sample may reach it.
     switch_length: int | None = None
 
     def cost(self, batch: Sequence[Group]) -> int:
@@ -39,7 +39,7 @@ class Packer:
         for rollout in group.rollouts:
             piece = replace(group, rollouts=[rollout])
             grown = replace(group, rollouts=[*pieces[-1].rollouts, rollout]) if pieces else piece
-            if pieces and self.cost([grown]) <= budget and not self._switches(grown):
+            if pieces and self.cost([grown]) <= self.capped(budget):
                 pieces[-1] = grown
             else:
                 pieces.append(piece)
@@ -47,11 +47,12 @@ class Packer:
 
     def pack(self, groups: Sequence[Group], budget: int) -> list[MicroBatch]:
         """First-fit, largest first."""
+        budget = self.capped(budget)
         pieces = [piece for group in groups for piece in self.split(group, budget)]
         batches: list[MicroBatch] = []
         loads: list[int] = []
         for piece in sorted(pieces, key=lambda piece: -self.cost([piece])):
-            size = budget if self._switches(piece) else self.cost([piece])
+            size = self.cost([piece])
             for index, batch in enumerate(batches):
                 if loads[index] + size <= budget and (self.shared or self.cost([*batch, piece]) <= budget):
                     batch.append(piece)
@@ -62,10 +63,8 @@ class Packer:
                 loads.append(size)
         return batches
 
-    def _switches(self, group: Group) -> bool:
-        if self.switch_length is None:
-            return False
-        return len(group.prompt.ids) + max(len(rollout.ids) for rollout in group.rollouts) >= self.switch_length
+    def capped(self, tokens: int) -> int:
+        return tokens if self.switch_length is None else min(tokens, self.switch_length - 1)
 
 
 @dataclass(frozen=True)

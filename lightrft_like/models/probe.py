@@ -12,10 +12,12 @@ from lightrft_like.errors import UserError, first_line
 from lightrft_like.models import media
 from lightrft_like.models.actor import Actor
 from lightrft_like.models.backbone import Backbone
+from lightrft_like.models.batching import rollouts_of
 from lightrft_like.models.head import HeadShape
 from lightrft_like.models.hooks import attribute_set, forward_replaced
 
 _TOLERANCE = 1e-3  # on log-probs in fp32, where round-off stays below 1e-4
+_BUDGET = 8192
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
@@ -51,7 +53,7 @@ def choose_path(actor: Actor, wanted: str, tokens: Sequence[int], prompts: Seque
     backbone = actor.backbone
     groups = _groups(tokens, prompts)
     with _small_windows(backbone), attribute_set(backbone, "fixed_towers", backbone.towers):
-        expected = torch.cat([_stock_logprobs(actor, group, r) for group in groups for r in group.rollouts])
+        expected = {r: _stock_logprobs(actor, group, r) for group in groups for r in group.rollouts}
         obstacle = "model.attention is 'plain'" if wanted == "plain" else _other_layers(backbone)
         obstacle = obstacle or _mismatch(actor, True, groups, expected)
         if obstacle is None:
@@ -93,10 +95,12 @@ def _other_layers(backbone: Backbone) -> str | None:
     return None
 
 
-def _mismatch(actor: Actor, shared: bool, groups: list[Group], expected: Tensor) -> str | None:
+def _mismatch(actor: Actor, shared: bool, groups: list[Group], expected: dict[Rollout, Tensor]) -> str | None:
     actor.backbone.share_prompts(shared)
     try:
-        error = (actor(groups)[0] - expected).abs().max().item()
+        batches = actor.backbone.packer.pack(groups, _BUDGET)
+        errors = [actor(batch)[0] - torch.cat([expected[r] for r in rollouts_of(batch)]) for batch in batches]
+        error = torch.cat(errors).abs().max().item()
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # an architecture may do anything with a mask or an argument it did not expect

@@ -1,0 +1,90 @@
+"""The command and its configuration."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from helpers import ROWS, untimed, weights
+
+from lightrft_like import load_config
+from lightrft_like.cli import main
+
+REWARD_FILE = "def brevity(completions, **_):\n    return [-len(text) for text in completions]\n"
+
+
+@pytest.fixture
+def project(llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("train.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    Path("mine.py").write_text(REWARD_FILE)
+    Path("run.yaml").write_text(
+        f"model: {{path: {llama}}}\ndata: {{train: train.jsonl}}\noptim: {{learning_rate: 1e-3}}\n"
+        "rewards: [math, {name: 'mine.py:brevity', weight: 0.1}]\nrollout: {max_new_tokens: 4}\n"
+    )
+
+
+def test_the_command_trains_and_its_stored_configuration_repeats_the_run(project):
+    flags = ["--rollout.stop", "####", "--data.system_prompt=a: b # c", "--optim.learning_rate", "2e-3"]
+    done = subprocess.run([sys.executable, "-m", "lightrft_like", "train", "--config", "run.yaml", *flags], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert all(word in done.stderr for word in ("shared-prompt", "step 2/2", "reward", "tokens/s", "left"))
+    stored = yaml.safe_load(Path("out/config.yaml").read_text())
+    assert (stored["rollout"]["stop"], stored["data"]["system_prompt"]) == (["####"], "a: b # c")
+    assert main(["train", "--config", "out/config.yaml", "--run.output_dir", "again"]) == 0
+    assert untimed("again") == untimed("out")
+    assert torch.equal(weights("again"), weights("out"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--optim.learning_rat 1", "unknown key 'optim.learning_rat'. Did you mean 'optim.learning_rate'?"),
+        ("--rollout.temperature 0", "rollout.temperature: Input should be greater than 0"),
+        ("--rollout.group_size 1", "at least 2 samples"),
+        ("--rollout.max_new_tokens 512", "rollout.max_new_tokens"),
+        ("--algorithm.gamma 0.9", "algorithm.gamma has no effect without a critic"),
+        ("--algorithm.kl_coef 0 --algorithm.kl_target 1", "kl_target has no effect"),
+        ("--optim.critic_learning_rate 1", "no effect without a critic"),
+        ("--data.rows_per_step 3", "no effect in `train`"),
+        ("--model.freeze_towers true", "no vision or audio tower"),
+        ("--model.processor_kwargs.max_pixels 5", "no such setting"),
+        ("--model.path ./nowhere", "model.path: cannot load './nowhere'"),
+        ("--rewards mine.py:brief", "no function 'brief'"),
+        ("--data.train gone.jsonl", "'gone.jsonl' does not exist"),
+        ("--data.max_prompt_tokens 28", "train.jsonl, row 2 (line 2): it has 29 tokens"),
+        ("--data.columns.system rules", "no column 'rules'"),
+        ("--run.seed", "needs a value"),
+        ("--config gone.yaml", "gone.yaml"),
+    ],
+)
+def test_mistakes_exit_with_status_2_before_any_training(project, capsys, flags, message):
+    assert main(["train", "--config", "run.yaml", *flags.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert not Path("out/config.yaml").exists()
+
+
+def test_a_repeated_key_is_refused(project, capsys):
+    Path("run.yaml").write_text(Path("run.yaml").read_text() + "optim: {weight_decay: 0.1}\n")
+    assert main(["train", "--config", "run.yaml"]) == 2
+    assert "line 6: 'optim' is given twice" in capsys.readouterr().err
+
+
+def test_a_preset_fills_in_only_what_is_left_open():
+    algorithm = load_config({"model": {"path": "x"}, "algorithm": "ppo"}, {"algorithm.kl_estimator": "k2"}).algorithm
+    assert (algorithm.advantage, algorithm.kl_in, algorithm.kl_estimator) == ("gae", "reward", "k2")
+
+
+def test_checking_a_configuration_does_not_import_torch():
+    code = "import sys, lightrft_like.cli as cli; cli.main(['train', '--x', '1']); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("examples/*/*.yaml")), ids=lambda p: p.stem)
+def test_shipped_configurations_are_valid(path):
+    config = load_config(path)
+    config.check_for("sft" if path.stem == "sft" else "train")
+    assert load_config(config) == config

@@ -1,0 +1,162 @@
+"""The built-in rewards, and how users' functions are called."""
+
+import asyncio
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import tiny
+from helpers import rollout_of
+
+from lightrft_like import UserError, rewards
+from lightrft_like.config import ModelConfig
+from lightrft_like.data.pretrained import Pretrained
+from lightrft_like.data.types import Example, Group, Prompt
+from lightrft_like.rewards import maths
+from lightrft_like.rewards.loading import resolve
+from lightrft_like.rewards.scorer import Scorer
+
+VERDICTS = Path(__file__).parents[2] / "shared/data/grader_math/qwen_math_cot.jsonl"
+
+
+def score(name, completion, answer=None, **columns):
+    return rewards.get(name)(completions=[completion], answer=[answer], **{k: [v] for k, v in columns.items()})[0]
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "expected"),
+    [
+        (r"So \boxed{\frac{1}{2}}.", "0.5", 1),
+        (r"\boxed{3}, no: \boxed{4}", "3", 0),
+        (r"\boxed{3, 4}", "4", 0),
+        (r"\boxed{\{1, 2\}}", r"\{2, 1\}", 1),
+        (r"\boxed{(x+1)^2}", "x^2 + 2x + 1", 1),
+        (r"\boxed{18 \text{ dollars}}", "18", 1),
+        (r"\boxed{}", "0", 0),
+        (r"\boxed{72}" + " and so on, 5." * 300, "72", 1),
+        ("<answer>72</answer> 5", 72, 1),
+        ("<answer>She sold 72 clips.</answer>", "72", 1),
+        ("<answer>$18</answer>", "18", 1),
+        (r"<answer>$\sqrt{4}$</answer>", "2", 1),
+        ("48 + 24 = 72\n#### 1,072", "Add 5 and 6.\n#### 1072", 1),
+        ("#### Step 1\nIt is 9", "9", 1),
+        ("She pays $5 and then $1,200.50.", "1200.5", 1),
+        ("From 10-3 we get -7", "-7", 1),
+        ("It is 10-3", "-3", 0),
+        (r"The result is $\frac{\pi}{2}$.", r"\pi/2", 1),
+        (r"Maybe \boxed{1}.</think>It is 2.", "2", 1),
+        ("1 2 3 4 5", "3", 0),
+        ("", "3", 0),
+        ([{"role": "assistant", "content": "3"}], ["5", "3.0"], 1),
+        ("3", None, None),
+    ],
+)
+def test_math(completion, answer, expected):
+    assert score("math", completion, answer) == expected
+
+
+def test_checks_that_hang_are_killed_and_counted_from_any_thread(monkeypatch):
+    monkeypatch.setattr(maths, "TIMEOUT_SECONDS", 1.0)
+    endless, logged = [rf"\boxed{{9^{{9^{{9^{{{9 + i}}}}}}}}}" for i in range(maths._WORKERS + 1)], {}
+    arguments = [*endless, r"\boxed{\frac{4}{2}}"], ["2"] * (len(endless) + 1), logged.__setitem__
+    with ThreadPoolExecutor() as thread:
+        assert thread.submit(maths.math, *arguments).result() == [0] * len(endless) + [1]
+    assert logged == {"math_timeouts": len(endless)}
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not VERDICTS.exists(), reason="needs Qwen2.5-Math's graded answers")
+def test_math_agrees_with_qwens_grader():
+    rows = [json.loads(line) for line in VERDICTS.read_text().splitlines()]
+    scores = maths.math([row["response"] for row in rows], [row["gt"] for row in rows])
+    assert sum(ours == row["score"] for ours, row in zip(scores, rows, strict=True)) >= 0.98 * len(rows)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "completion", "expected"),
+    [
+        ("q", "<think>a\nb</think>\nc", 1),
+        ("q<think>\n", "a</think>c", 1),
+        ("Use <think>x</think> y", "a</think>c", 0),
+        ("q", "<think>a</think>", 0),
+        ("q", "<think> </think>c", 0),
+        ("q", "c<think>a</think>c", 0),
+        ("q", "<think>a</think>b<think>a</think>c", 0),
+    ],
+)
+def test_think_format(prompt, completion, expected):
+    assert score("think_format", completion, rendered_prompts=prompt) == expected
+
+
+def test_exact_match():
+    texts = [" paris.", "hm</think>PARIS", "It is <answer>Paris</answer>", "Paris or Rome", ""]
+    assert [score("exact_match", text, "Paris") for text in texts] == [1, 1, 1, 0, 0]
+
+
+@pytest.mark.parametrize("answer", ["B", "(b)", "Woman", 1, "1"])
+def test_choice(answer):
+    right = ["B", "(B) Woman", "woman", "The answer is B.", r"\boxed{\text{B}}", "A woman speaks", "Not (A). Answer: B"]
+    wrong = ["A", "Man", "(A) or (B)", "a man or a woman", "", "The answer is C"]
+    scores = [score("choice", text, answer, choices=["Man", "Woman", "Child"]) for text in right + wrong]
+    assert scores == [1] * len(right) + [0] * len(wrong)
+
+
+def test_rewards_see_tags_and_no_end_marker(llama):
+    ids = tiny.make_tokenizer().encode("<think>a</think>b<|end|>")
+    assert Pretrained(ModelConfig(path=llama)).completion_text(ids) == "<think>a</think>b"
+
+
+def scored(entries, prompt="q", **columns):
+    rollouts = [rollout_of([5, 6], text="ab"), rollout_of([7], text="c")]
+    scorer = Scorer(resolve(entries))
+    scorer.check_columns(set(columns), "train")
+    metrics = scorer.score([Group(Prompt([1]), rollouts, example=Example([], [], prompt, columns))], 3, 10)
+    return rollouts, metrics
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_functions_are_called_as_trl_calls_them(chat):
+    seen, prompt = {}, [{"role": "user", "content": "q"}] if chat else "q"
+
+    def reward(log_metric, log_extra, **kwargs):
+        seen.update(kwargs)
+        log_metric("calls", 1)
+        log_extra("note", ["x", "y"])
+        kwargs["completion_ids"][1].append(0)
+        return [1, 2]
+
+    rollouts, metrics = scored([reward], prompt, level=4)
+    assert seen["completions"] == [[{"role": "assistant", "content": t}] if chat else t for t in ("ab", "c")]
+    assert (seen["prompts"], seen["level"], seen["trainer_state"].global_step) == ([prompt] * 2, [4, 4], 2)
+    assert (metrics, rollouts[1].extras, rollouts[1].ids) == ({"calls": [1]}, {"note": "y"}, [7])
+
+
+def test_weights_async_functions_and_unscored_samples():
+    async def length(completions):
+        await asyncio.sleep(0)
+        return [len(completions[0]), None]
+
+    rollouts, _ = scored([{"name": length, "weight": 0.5}, lambda **_: [3, float("nan")]])
+    assert [(r.reward, r.rewards) for r in rollouts] == [
+        (4.0, {"length": 2, "lambda": 3}),
+        (None, {"length": None, "lambda": None}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("maths", "Did you mean 'math'"),
+        ("nowhere.py:f", "nowhere.py"),
+        ("nowhere:f", "no module 'nowhere'"),
+        ("json:nothing", "no function 'nothing'"),
+        (lambda solution: [], "takes 'solution'"),
+        (lambda **_: [1], "1 values for 2"),
+        (lambda **_: 1.0, "a number or None per completion"),
+        (lambda **_: [1, float("inf")], "infinite"),
+    ],
+)
+def test_bad_rewards_are_named(entry, message):
+    with pytest.raises(UserError, match=message):
+        scored([entry])
