@@ -55,7 +55,7 @@ def test_the_command_trains_and_its_stored_configuration_repeats_the_run(project
         ("--model.path ./nowhere", "model.path: cannot load './nowhere'"),
         ("--rewards mine.py:brief", "no function 'brief'"),
         ("--data.train gone.jsonl", "'gone.jsonl' does not exist"),
-        ("--data.max_prompt_tokens 28", "train.jsonl, row 2 (line 2): it has 29 tokens"),
+        ("--data.max_prompt_tokens 27", "train.jsonl, row 2 (line 2): it has 28 tokens"),
         ("--data.columns.system rules", "no column 'rules'"),
         ("--run.seed", "needs a value"),
         ("--config gone.yaml", "gone.yaml"),

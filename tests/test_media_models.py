@@ -38,23 +38,20 @@ class Stock:
         name = transformers.AutoConfig.from_pretrained(path).architectures[0]
         self.model = getattr(transformers, name).from_pretrained(path, attn_implementation="eager")
 
-    def inputs(self, row, reply=True):
+    def inputs(self, row):
         text = row["prompt"]
         content = [
             {"type": piece} if piece in ("image", "video", "audio") else {"type": "text", "text": piece}
             for piece in text.replace(">", "<").split("<")
         ]
-        template = self.processor.chat_template
-        text = self.processor.tokenizer.apply_chat_template(
-            [{"role": "user", "content": content}], chat_template=template, add_generation_prompt=reply, tokenize=False
-        )
+        text = self.processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
         media = {"images": [row["images"]]} if "images" in row else {}
         if "audios" in row:
             media |= {"audio": [clip["array"] for clip in row["audios"]], "sampling_rate": 16000}
         if "videos" in row:
             timing = {"total_num_frames": 4, "fps": 2.0, "duration": 2.0, "frames_indices": [0, 1, 2, 3]}
             media |= {"videos": row["videos"], "video_metadata": [timing] * len(row["videos"]), "do_sample_frames": False}
-        inputs = dict(self.processor(text=[text], **media, add_special_tokens=False, return_tensors="pt"))
+        inputs = dict(self.processor(text=[text], **media, add_special_tokens=not text.startswith("<s>"), return_tensors="pt"))
         return inputs.pop("input_ids")[0].tolist(), {k: v for k, v in inputs.items() if k != "attention_mask"}
 
     def logprobs(self, row, ids):
@@ -70,7 +67,7 @@ def prepared(path, rows, **settings):
 
 def placeholders(path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(path)
-    names = [f"{kind}_token" for kind in ("image", "video", "audio")]
+    names = [f"{kind}_token" for kind in ("image", "video", "audio", "vision_bos", "audio_bos")]
     return [tokenizer.convert_tokens_to_ids(getattr(tokenizer, name)) for name in names if hasattr(tokenizer, name)]
 
 

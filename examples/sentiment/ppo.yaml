@@ -2,9 +2,9 @@ model:
   path: openai-community/gpt2
 algorithm:
   name: ppo
-  kl_coef: 0.02
-  kl_target: 0.15
-  kl_horizon: 32   # one step's samples, so that the coefficient can move within a short run
+  kl_coef: 0.3
+  kl_target: 0.05
+  kl_horizon: 64  # two steps of samples, so that the coefficient can move within a short run
   critic_warmup_steps: 2
 rollout: {prompts_per_step: 8, group_size: 4, max_new_tokens: 10, eval_temperature: 1.0}
 optim: {learning_rate: 2.0e-5, critic_learning_rate: 2.0e-5}

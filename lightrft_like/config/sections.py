@@ -169,7 +169,7 @@ class StrategyConfig(Section):
     name: Literal["auto", "ddp"] = "auto"
     """How the models are spread over the ranks."""
     max_tokens_per_batch: PositiveInt | None = None
-    """Tokens per forward pass and rank. Default: 2,048 on a CPU, 8,192 on a GPU, more for long prompts."""
+    """Tokens per forward pass and rank. Default: 1,536 on a CPU, 8,192 on a GPU, more for long prompts."""
     timeout_minutes: PositiveFloat = 120
     """How long a rank waits for the others."""
 

@@ -5,12 +5,15 @@ import threading
 from typing import Any
 
 import jinja2
+from torch import is_tensor
 
 from lightrft_like.config import DataConfig
 from lightrft_like.data.decoding import decode_audio, decode_image, decode_video
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Example, Media, Message, Prompt, RowError
 from lightrft_like.errors import first_line
+
+_NUMBERS_PER_PATCH = 3 * 16 * 16
 
 
 class Encoder:
@@ -23,6 +26,9 @@ class Encoder:
         self._template = self.processor.chat_template or self.tokenizer.chat_template
         self._bos = self.tokenizer.bos_token
         self._appends_eos = self.tokenizer("a")["input_ids"][-1] == self.tokenizer.eos_token_id
+        tokens = {kind: getattr(self.processor, f"{kind}_token", None) for kind in pretrained.preprocessors}
+        tokens["image"] = getattr(self.processor, "boi_token", tokens.get("image"))  # Gemma 3 expands this one
+        self._placeholders = {kind: str(token) for kind, token in tokens.items() if token}
         self._openers: tuple[str, ...] = ()
         self._reply_header = None
         if self._template:
@@ -52,19 +58,22 @@ class Encoder:
         """The example's text, or that of its first `messages`. Unless the assistant spoke last, it opens a reply."""
         messages = example.messages if messages is None else messages
         if self.is_chat(example):
-            return self.apply_template(messages, messages[-1]["role"] != "assistant", example.tools)
-        return "".join(self.content(m) + ("\n\n" if m["role"] == "system" else "") for m in messages)
+            text = self.apply_template(messages, messages[-1]["role"] != "assistant", example.tools)
+        else:
+            text = "".join(self.content(m) + ("\n\n" if m["role"] == "system" else "") for m in messages)
+        if messages is example.messages:
+            for kind, placeholder in self._placeholders.items():
+                found, items = text.count(placeholder), sum(media.kind == kind for media in example.media)
+                if found != items:
+                    raise RowError(f"after the chat template it has {found} of '{placeholder}' for {items} {kind}(s)")
+        return text
 
     def content(self, message: Message) -> str:
         if isinstance(message["content"], str):
             return message["content"]
         return "".join(
-            part["text"] if part["type"] == "text" else self._placeholder(part) for part in message["content"]
+            part["text"] if part["type"] == "text" else self._placeholders[part["type"]] for part in message["content"]
         )
-
-    def _placeholder(self, part: dict[str, Any]) -> str:
-        token = getattr(self.processor, f"{part['type']}_token", None)
-        return str(getattr(self.processor, "boi_token", token) if part["type"] == "image" else token)
 
     def apply_template(self, messages: list[Message], reply: bool, tools: Any = None) -> str:
         owner = self.processor if self.processor.chat_template else self.tokenizer
@@ -95,7 +104,8 @@ class Encoder:
             raise RowError(f"the model's processor refuses it: {first_line(error)}") from error
         for name in ("attention_mask", "video_metadata"):
             outputs.pop(name, None)
-        return Prompt(outputs.pop("input_ids")[0].tolist(), text, outputs)
+        numbers = sum(value.numel() for value in outputs.values() if is_tensor(value) and value.is_floating_point())
+        return Prompt(outputs.pop("input_ids")[0].tolist(), text, outputs, numbers // _NUMBERS_PER_PATCH)
 
     def _decode(self, media: list[Media]) -> dict[str, Any]:
         limits, inputs = self.config.media, {}

@@ -102,7 +102,8 @@ def read_json(path: Path) -> Table:
     """A line per row or one document, whichever the suffix claims."""
     lines = JsonLines(path)
     try:
-        if len(lines) == 0 or (len(lines) > 1 and not isinstance(lines[0], list)):
+        several = len(lines) > 1 or path.suffix.lower() != ".json"
+        if len(lines) == 0 or (several and not isinstance(lines[0], list)):
             return Table(str(path), lines, path.parent, lines.lines)
     except RowError:
         pass  # the first line is no value by itself: a document over many lines, or a broken row
@@ -115,7 +116,7 @@ def read_json(path: Path) -> Table:
     if isinstance(document, dict):
         lists = [value for value in document.values() if isinstance(value, list) and value]
         wrapped = len(lists) == 1 and isinstance(lists[0][0], dict) and not {"role", "from"} & lists[0][0].keys()
-        document = lists[0] if wrapped and path.suffix.lower() == ".json" else [document]
+        document = lists[0] if wrapped else [document]
     return Table(str(path), document if isinstance(document, list) else [document], path.parent)
 
 

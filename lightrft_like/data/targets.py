@@ -1,6 +1,7 @@
 """Which tokens of a supervised row are trained: the assistant's turns, each with its end marker."""
 
 import os.path
+import re
 
 import torch
 
@@ -62,5 +63,5 @@ def _locate(content: str, text: str, begin: int) -> tuple[int, str]:
     """Where a turn's visible part is. Reasoning templates reformat the thinking before it, or drop it."""
     thinking, _, visible = content.rpartition("</think>")
     thinking = thinking.replace("<think>", "").strip()
-    kept = text.find(thinking, begin, begin + len(thinking) + 32)
-    return text.find(visible.strip(), kept + len(thinking) if kept >= 0 else begin), visible.strip()
+    kept = re.compile(rf"\s*(<think>)?\s*{re.escape(thinking)}\s*</think>").match(text, begin)
+    return text.find(visible.strip(), kept.end() if kept else begin), visible.strip()

@@ -49,6 +49,7 @@ class Prompt:
     ids: list[int]  # with media placeholders expanded
     text: str = ""  # as rendered by the chat template
     media: dict[str, Any] = field(default_factory=dict)  # the processor's outputs, for a batch of one
+    patches: int = 0  # roughly the tokens that the towers compute, which can be many times those in `ids`
     tower_outputs: dict[Any, Any] = field(default_factory=dict)  # of frozen towers, kept between passes
 
 

@@ -29,7 +29,7 @@ class Dealer:
         light = [
             replace(
                 group,
-                prompt=Prompt(group.prompt.ids),
+                prompt=Prompt(group.prompt.ids, patches=group.prompt.patches),
                 example=None,
                 holder=self.world.rank if group.prompt.media else None,
             )
@@ -54,7 +54,7 @@ class Dealer:
 
     def _plan(self, packer: Packer, groups: Sequence[Group]) -> list[list[MicroBatch]]:
         """Per rank. The largest piece goes first, to the rank with the fewest tokens."""
-        budget = self.strategy.token_budget(max((len(group.prompt.ids) for group in groups), default=0))
+        budget = self.strategy.token_budget(max((packer.prompt_cost(group.prompt) for group in groups), default=0))
         fair = -(-sum(packer.cost([group]) for group in groups) // self.world.size)
         pieces = [piece for group in groups for piece in packer.split(group, min(budget, fair))]
         loads = [0] * self.world.size

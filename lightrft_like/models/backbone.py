@@ -49,7 +49,7 @@ class Backbone(nn.Module):
 
     @property
     def packer(self) -> Packer:
-        return Packer(self.shared, _switch_length(self.text_config))
+        return Packer(self.shared, _switch_length(self.text_config), not self.fixed_towers)
 
     def share_prompts(self, shared: bool) -> None:
         self.shared = shared

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lightrft_like.data.types import Group, Rollout
+from lightrft_like.data.types import Group, Prompt, Rollout
 
 MicroBatch = list[Group]
 
@@ -25,13 +25,17 @@ class Packer:
     shared: bool
     # Some models change with the length of their row (longrope, Llama 4). Only a single sample may reach it.
     switch_length: int | None = None
+    towers_run: bool = True  # false if they are frozen, and their outputs kept
+
+    def prompt_cost(self, prompt: Prompt) -> int:
+        return len(prompt.ids) + self.towers_run * prompt.patches
 
     def cost(self, batch: Sequence[Group]) -> int:
         """The tokens that a forward pass computes, padding included."""
         if self.shared:
-            return sum(len(group.prompt.ids) + sum(len(fed(r)) for r in group.rollouts) for group in batch)
+            return sum(self.prompt_cost(group.prompt) + sum(len(fed(r)) for r in group.rollouts) for group in batch)
         lengths = [len(group.prompt.ids) + len(fed(r)) for group in batch for r in group.rollouts]
-        return max(lengths) * len(lengths)
+        return max(lengths) * len(lengths) + self.towers_run * sum(group.prompt.patches for group in batch)
 
     def split(self, group: Group, budget: int) -> list[Group]:
         """Pieces that fit the budget, each with the whole prompt. One sample is never cut."""

@@ -23,7 +23,7 @@ class Strategy(ABC):
 
     def token_budget(self, longest_prompt: int) -> int:
         """Tokens per forward pass. The default leaves room for responses after any prompt, or none would be shared."""
-        default = 8192 if self.world.device.type == "cuda" else 2048
+        default = 8192 if self.world.device.type == "cuda" else 1536
         return self.config.max_tokens_per_batch or max(default, longest_prompt + default // 2)
 
     @abstractmethod
