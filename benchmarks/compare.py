@@ -62,7 +62,9 @@ def run_trl(work: Workload, rows: list[dict[str, Any]], steps: int, folder: str)
         gradient_accumulation_steps=work.prompts * GROUP_SIZE // 4, activation_checkpointing=False, bf16=cuda,
         use_cpu=not cuda, save_strategy="no", report_to="none", disable_tqdm=True,
     )  # fmt: skip
-    processor = transformers.AutoProcessor.from_pretrained(work.model, padding_side="left", **work.processor_kwargs or {})
+    processor = transformers.AutoProcessor.from_pretrained(
+        work.model, padding_side="left", **work.processor_kwargs or {}
+    )
     data = datasets.Dataset.from_list(rows)
     trl.GRPOTrainer(work.model, counted, settings, data, processing_class=processor, callbacks=[Clock()]).train()
     return [(count, end - begin) for count, begin, end in zip(tokens, clock[::2], clock[1::2], strict=True)]
@@ -92,7 +94,9 @@ def main() -> None:
     print("| Workload | TRL: s/step, tokens/s, peak GB | Ours: s/step, tokens/s, peak GB | Ratio |\n|---|---|---|---|")
     shared = ["--gsm8k", options.gsm8k, "--steps", str(options.steps), "--seed", str(options.seed)]
     for name in options.workloads:
-        outputs = (subprocess.check_output([sys.executable, __file__, name, "--only", s, *shared]) for s in ("trl", "ours"))
+        outputs = (
+            subprocess.check_output([sys.executable, __file__, name, "--only", s, *shared]) for s in ("trl", "ours")
+        )
         peer, ours = (json.loads(output.splitlines()[-1]) for output in outputs)
         cells = " | ".join("{seconds:.1f}, {speed:.1f}, {gb:.1f}".format(**side) for side in (peer, ours))
         print(f"| `{name}` | {cells} | {ours['speed'] / peer['speed']:.2f}x |", flush=True)

@@ -29,7 +29,9 @@ def project(llama, tmp_path, monkeypatch):
 
 def test_the_command_trains_and_its_stored_configuration_repeats_the_run(project):
     flags = ["--rollout.stop", "####", "--data.system_prompt=a: b # c", "--optim.learning_rate", "2e-3"]
-    done = subprocess.run([sys.executable, "-m", "lightrft_like", "train", "--config", "run.yaml", *flags], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "lightrft_like", "train", "--config", "run.yaml", *flags], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert all(word in done.stderr for word in ("shared-prompt", "step 2/2", "reward", "tokens/s", "left"))
     stored = yaml.safe_load(Path("out/config.yaml").read_text())

@@ -35,7 +35,9 @@ def contents(dataset):
 
 def write_csv(path, separator=",", above=(), header=("question", "answer"), encoding="utf-8"):
     with path.open("w", newline="", encoding=encoding) as file:
-        csv.writer(file, delimiter=separator).writerows([*above, header, ROWS[0].values(), [], ROWS[1].values(), ["", ""]])
+        csv.writer(file, delimiter=separator).writerows(
+            [*above, header, ROWS[0].values(), [], ROWS[1].values(), ["", ""]]
+        )
 
 
 WRITERS = {
@@ -78,7 +80,9 @@ def test_a_folder_or_a_split_column_keeps_held_out_rows_out_of_training(llama, t
     assert contents(dataset_of(llama, tmp_path)) == EXPECTED[:1]
     assert contents(dataset_of(llama, tmp_path, role="eval")) == EXPECTED[1:]
     (tmp_path / "all.json").write_text(json.dumps([{**ROWS[0], "split": "train"}, {**ROWS[1], "split": "test"}]))
-    assert contents(dataset_of(llama, None, train={"path": str(tmp_path / "all.json"), "split": "test"})) == EXPECTED[1:]
+    assert (
+        contents(dataset_of(llama, None, train={"path": str(tmp_path / "all.json"), "split": "test"})) == EXPECTED[1:]
+    )
 
 
 USER = [{"role": "user", "content": "q"}]
@@ -105,7 +109,10 @@ def test_layouts(llama, row, text, answer):
 def test_mapped_columns_and_the_system_prompt(llama):
     rows = [{"Task": "q", "meta": {"gold": 1}}, {"Task": [{"role": "system", "content": "own"}, *USER]}]
     dataset = dataset_of(llama, rows, columns={"prompt": "task", "answer": "meta.gold"}, system_prompt="s")
-    assert contents(dataset) == [(chat(("system", "s"), ("user", "q")), 1), (chat(("system", "own"), ("user", "q")), None)]
+    assert contents(dataset) == [
+        (chat(("system", "s"), ("user", "q")), 1),
+        (chat(("system", "own"), ("user", "q")), None),
+    ]
     assert dataset.example(0).prompt == "q"
 
 

@@ -87,7 +87,8 @@ def test_draws_fit_the_plain_softmax_whatever_the_checkpoint_asks_for(tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("settings", "kept"), [({"top_k": 2}, 2), ({"top_p": 0.75}, 2), ({"top_p": 0.4}, 1), ({"top_k": 2, "top_p": 0.6}, 1)]
+    ("settings", "kept"),
+    [({"top_k": 2}, 2), ({"top_p": 0.75}, 2), ({"top_p": 0.4}, 1), ({"top_k": 2, "top_p": 0.6}, 1)],
 )
 def test_truncation_narrows_the_draw_and_leaves_the_logprob(llama, settings, kept):
     sampler = Sampler(RolloutConfig(**settings), Pretrained(ModelConfig(path=llama)))
@@ -95,7 +96,9 @@ def test_truncation_narrows_the_draw_and_leaves_the_logprob(llama, settings, kep
     samples = [Sample(request, member) for member in range(2000)]
     sampler.extend(samples, probabilities.log().repeat(2000, 1))
     assert {sample.ids[0] for sample in samples} == set(range(3 - kept, 3))
-    assert sum(s.ids == [2] for s in samples) / 2000 == pytest.approx(0.5 / probabilities[-kept:].sum().item(), abs=0.03)
+    assert sum(s.ids == [2] for s in samples) / 2000 == pytest.approx(
+        0.5 / probabilities[-kept:].sum().item(), abs=0.03
+    )
     assert all(s.logprobs[0] == pytest.approx(probabilities[s.ids[0]].log().item()) for s in samples)
 
 

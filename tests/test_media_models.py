@@ -50,8 +50,14 @@ class Stock:
             media |= {"audio": [clip["array"] for clip in row["audios"]], "sampling_rate": 16000}
         if "videos" in row:
             timing = {"total_num_frames": 4, "fps": 2.0, "duration": 2.0, "frames_indices": [0, 1, 2, 3]}
-            media |= {"videos": row["videos"], "video_metadata": [timing] * len(row["videos"]), "do_sample_frames": False}
-        inputs = dict(self.processor(text=[text], **media, add_special_tokens=not text.startswith("<s>"), return_tensors="pt"))
+            media |= {
+                "videos": row["videos"],
+                "video_metadata": [timing] * len(row["videos"]),
+                "do_sample_frames": False,
+            }
+        inputs = dict(
+            self.processor(text=[text], **media, add_special_tokens=not text.startswith("<s>"), return_tensors="pt")
+        )
         return inputs.pop("input_ids")[0].tolist(), {k: v for k, v in inputs.items() if k != "attention_mask"}
 
     def logprobs(self, row, ids):
@@ -107,7 +113,11 @@ def test_a_placeholder_in_a_response_is_an_ordinary_token(media_model, family):
 
 def test_the_critic_sees_the_media(media_model):
     config = ModelConfig(path=media_model("qwen2.5-vl"))
-    critic, stock, (row, *_) = load_critic(config, Pretrained(config), [], CPU), Stock(config.path), mixed_rows(["image"])
+    critic, stock, (row, *_) = (
+        load_critic(config, Pretrained(config), [], CPU),
+        Stock(config.path),
+        mixed_rows(["image"]),
+    )
     torch.nn.init.normal_(critic.value.weight)
     ids, media = stock.inputs(row)
     expected = critic.value(stock.model.model(torch.tensor([ids]), **media).last_hidden_state[0, -1])
@@ -152,7 +162,10 @@ def test_grpo_runs_on_mixed_rows_and_saves_a_loadable_model(media_model, tmp_pat
 def test_sft_with_an_image_in_a_later_turn_equals_stock(media_model, tmp_path, gradients):
     path, images = media_model("qwen2.5-vl"), [make_media("image", 0), make_media("image", 1)]
     turns = ["<image>a?", "one", "and <image>?", "two"]
-    row = {"messages": [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(turns)], "images": images}
+    row = {
+        "messages": [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(turns)],
+        "images": images,
+    }
     settings = settings_for(path, tmp_path, True, run__max_steps=1, data__rows_per_step=1)
     (line,) = lightrft_like.sft(settings, [row]).metrics
     stock = Stock(path)
@@ -170,10 +183,14 @@ def test_sft_with_an_image_in_a_later_turn_equals_stock(media_model, tmp_path, g
 
 def test_a_videos_frame_rate_reaches_the_positions(media_model):
     path, frames = media_model("qwen2.5-vl"), make_media("video", 0)
-    dataset = dataset_of(path, [{"prompt": "?", "video": {"frames": frames, "fps": fps}} for fps in (1, 4)], media={"video_fps": 4})
+    dataset = dataset_of(
+        path, [{"prompt": "?", "video": {"frames": frames, "fps": fps}} for fps in (1, 4)], media={"video_fps": 4}
+    )
     actor, groups = actor_of(path), [dataset.group(row) for row in range(2)]
     assert [float(group.prompt.media["second_per_grid_ts"][0]) for group in groups] == [2, 0.5]
-    for group, rollouts in zip(groups, generate(path, [g.prompt for g in groups], 1, actor, max_new_tokens=3), strict=True):
+    for group, rollouts in zip(
+        groups, generate(path, [g.prompt for g in groups], 1, actor, max_new_tokens=3), strict=True
+    ):
         group.rollouts = rollouts
     sampled = flat(r.arrays["sampler_logprobs"] for r in rollouts_of(groups))
     assert torch.allclose(actor(groups)[0], sampled, atol=1e-5)

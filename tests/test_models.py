@@ -31,7 +31,9 @@ def assert_equals_stock(actor, path, budget=1000):
     stock, groups, temperature = stock_model(path), random_groups(SHAPES), 0.7
     for batch in actor.backbone.packer.pack(groups, budget):
         logprobs, entropy = actor(batch, temperature)
-        whole = torch.cat([stock_distribution(stock, g.prompt.ids, r.ids, temperature) for g in batch for r in g.rollouts])
+        whole = torch.cat(
+            [stock_distribution(stock, g.prompt.ids, r.ids, temperature) for g in batch for r in g.rollouts]
+        )
         expected = whole[range(len(whole)), [token for r in rollouts_of(batch) for token in r.ids]]
         expected_entropy = -(whole.exp() * whole).sum(-1)
         assert relative_error(logprobs, expected) < 1e-5
@@ -120,12 +122,18 @@ def test_the_tiled_head_is_exact_with_large_logits_and_an_odd_vocabulary(shape, 
     expected, expected_entropy = whole[range(9), targets], -(whole.exp() * whole).sum(-1)
     (logprobs + entropy).sum().backward()
     (expected + expected_entropy).sum().backward()
-    pairs = [(logprobs, expected), (entropy, expected_entropy), *((a.grad, b.grad) for a, b in zip(ours, exact, strict=True))]
+    pairs = [
+        (logprobs, expected),
+        (entropy, expected_entropy),
+        *((a.grad, b.grad) for a, b in zip(ours, exact, strict=True)),
+    ]
     assert max(relative_error(*pair) for pair in pairs) < 1e-4
 
 
 @given(
-    st.lists(st.tuples(st.integers(1, 30), st.lists(st.integers(1, 20), min_size=1, max_size=6)), min_size=1, max_size=5),
+    st.lists(
+        st.tuples(st.integers(1, 30), st.lists(st.integers(1, 20), min_size=1, max_size=6)), min_size=1, max_size=5
+    ),
     st.integers(1, 120),
     st.booleans(),
 )

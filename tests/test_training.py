@@ -46,14 +46,21 @@ def test_grpo_equals_the_paper_written_out_on_stock_modules(llama, tmp_path, bud
         rewards = torch.tensor([sample["reward"] for sample in samples]).view(2, 4)
         advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
         for sample, advantage in zip(samples, advantages.flatten(), strict=True):
-            now, base = (stock_logprobs(m, sample["prompt_ids"], sample["completion_ids"], 0.8) for m in (model, reference))
+            now, base = (
+                stock_logprobs(m, sample["prompt_ids"], sample["completion_ids"], 0.8) for m in (model, reference)
+            )
             kl = (base.detach() - now).exp() - (base.detach() - now) - 1
             ((-(now - now.detach()).exp() * advantage + 0.5 * kl).mean() / 8).backward()
-        assert line["grad_norm"] == pytest.approx(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item(), rel=1e-4)
+        assert line["grad_norm"] == pytest.approx(
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item(), rel=1e-4
+        )
         optimizer.step()
         optimizer.zero_grad()
     start = flat(reference.parameters())
-    assert relative_error(flat(stock_model(result.model_dir).parameters()) - start, flat(model.parameters()) - start) < 1e-3
+    assert (
+        relative_error(flat(stock_model(result.model_dir).parameters()) - start, flat(model.parameters()) - start)
+        < 1e-3
+    )
 
 
 def test_ppo_equals_the_paper_written_out_on_stock_modules(llama, tmp_path, gradients):
@@ -161,7 +168,10 @@ def test_the_output_folder_keeps_the_contract(llama, tmp_path):
         assert line["completion_tokens"] == sum(len(s["logprobs"]) for s in samples if s["step"] == line["step"])
     assert all(sample["rewards"] == {"first_only": sample["row"] == 0} for sample in samples)
     assert transformers.AutoTokenizer.from_pretrained(result.model_dir).chat_template == tiny.TEMPLATE
-    assert stock_model(result.model_dir).generation_config.eos_token_id == stock_model(llama).generation_config.eos_token_id
+    assert (
+        stock_model(result.model_dir).generation_config.eos_token_id
+        == stock_model(llama).generation_config.eos_token_id
+    )
 
 
 def test_the_report_keeps_text_as_text(llama, tmp_path):

@@ -19,7 +19,10 @@ _QWEN_SIZES = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 15
 _VISION_MARKS = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>",
                  "vision_start_token": "<|vision_start|>", "vision_end_token": "<|vision_end|>"}  # fmt: skip
 _AUDIO_MARKS = {"audio_token": "<|AUDIO|>", "audio_bos_token": "<|audio_bos|>", "audio_eos_token": "<|audio_eos|>"}
-_QWEN_PARTS = {"image": "<|vision_start|><|image_pad|><|vision_end|>", "video": "<|vision_start|><|video_pad|><|vision_end|>"}
+_QWEN_PARTS = {
+    "image": "<|vision_start|><|image_pad|><|vision_end|>",
+    "video": "<|vision_start|><|video_pad|><|vision_end|>",
+}
 _AUDIO_PART = {"audio": "<|audio_bos|><|AUDIO|><|audio_eos|>"}
 
 
@@ -38,7 +41,9 @@ def _qwen(prefix, vision, text_changes=()):
     processor = getattr(tf, f"{prefix}Processor")(
         image_processor=tf.Qwen2VLImageProcessor(**_QWEN_SIZES), video_processor=videos(**_QWEN_SIZES), **shared
     )
-    config = getattr(tf, f"{prefix}Config")(text_config={**text, **_MROPE, **dict(text_changes)}, vision_config=vision, **ids)
+    config = getattr(tf, f"{prefix}Config")(
+        text_config={**text, **_MROPE, **dict(text_changes)}, vision_config=vision, **ids
+    )
     return getattr(tf, f"{prefix}ForConditionalGeneration")(config), processor
 
 
@@ -93,7 +98,12 @@ def _qwen2_audio():
 
 
 def _omni():
-    marks = {**_VISION_MARKS, **_AUDIO_MARKS, "vision_bos_token": "<|vision_start|>", "vision_eos_token": "<|vision_end|>"}
+    marks = {
+        **_VISION_MARKS,
+        **_AUDIO_MARKS,
+        "vision_bos_token": "<|vision_start|>",
+        "vision_eos_token": "<|vision_end|>",
+    }
     shared, text, ids = _kit(marks, _QWEN_PARTS | _AUDIO_PART)
     processor = tf.Qwen2_5OmniProcessor(
         image_processor=tf.Qwen2VLImageProcessor(**_QWEN_SIZES),

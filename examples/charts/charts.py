@@ -27,7 +27,9 @@ def make_row(rng: random.Random) -> dict[str, Any]:
     return {"prompt": question, "image": picture, "answer": colours[heights.index(40)], "pictures": "own"}
 
 
-def correct(completions: list[str], answer: list[str], pictures: list[str], log_metric: Callable[..., None]) -> list[float]:
+def correct(
+    completions: list[str], answer: list[str], pictures: list[str], log_metric: Callable[..., None]
+) -> list[float]:
     scores = lightrft_like.rewards.get("exact_match")(completions, answer)
     for kind, score in zip(pictures, scores, strict=True):
         log_metric(kind, score)
@@ -43,7 +45,9 @@ def main() -> None:
     rng = random.Random(0)
     held_out, rows = [make_row(rng) for _ in range(60)], [make_row(rng) for _ in range(400)]
     others = rng.sample(held_out, len(held_out))
-    shuffled = [row | {"image": other["image"], "pictures": "shuffled"} for row, other in zip(held_out, others, strict=True)]
+    shuffled = [
+        row | {"image": other["image"], "pictures": "shuffled"} for row, other in zip(held_out, others, strict=True)
+    ]
     metrics = lightrft_like.train(config, [correct], rows, held_out + shuffled).metrics
     for kind in ("own", "shuffled"):
         before, after = (line[f"eval/logged/{kind}"] for line in (metrics[0], metrics[-1]))

@@ -32,7 +32,9 @@ def assemble(folder: Path) -> None:
     sizes = ("d_model", "encoder_layers", "encoder_attention_heads", "encoder_ffn_dim", "num_mel_bins")
     audio = {size: getattr(ears.config, size) for size in sizes} | {"max_source_positions": 50 * SECONDS}
     model = transformers.Qwen2AudioForConditionalGeneration(
-        transformers.Qwen2AudioConfig(audio_config=audio, text_config=text.config, audio_token_index=tokenizer.audio_token_id)
+        transformers.Qwen2AudioConfig(
+            audio_config=audio, text_config=text.config, audio_token_index=tokenizer.audio_token_id
+        )
     )
     positions = {"embed_positions.weight": ears.embed_positions.weight[: 50 * SECONDS]}
     model.get_encoder("audio").load_state_dict(ears.state_dict() | positions)

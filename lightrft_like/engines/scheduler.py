@@ -14,7 +14,6 @@ from lightrft_like.models.actor import Actor
 from lightrft_like.models.attention import Call
 
 
-
 @dataclass
 class _Resident:
     """A prompt in the cache."""

@@ -29,13 +29,16 @@ def generate_stock(actor: Actor, sampler: Sampler, request: Request) -> list[Rol
     def finished(ids: Tensor, *_: Any, **__: Any) -> Tensor:
         return torch.tensor([sample.finish_reason is not None for sample in samples], device=ids.device)
 
-    settings = GenerationConfig(
-        do_sample=True, num_return_sequences=len(samples), max_new_tokens=sampler.config.max_new_tokens, use_cache=True
-    )
+    # Not `num_return_sequences`: that repeats each clip in place, so samples of a two-clip prompt hear the wrong ones.
+    inputs = {
+        name: torch.cat([value] * len(samples)) if isinstance(value, Tensor) else value * len(samples)
+        for name, value in stock_inputs(request.prompt, [], actor.backbone.device).items()
+    }
+    settings = GenerationConfig(do_sample=False, max_new_tokens=sampler.config.max_new_tokens, use_cache=True)
     # `generate` fills every setting that is left open from the checkpoint's own, so those are put aside.
     with actor.backbone.stock() as model, attribute_set(model, "generation_config", GenerationConfig()):
         model.generate(
-            **stock_inputs(request.prompt, [], actor.backbone.device),
+            **inputs,
             generation_config=settings,
             logits_processor=LogitsProcessorList([choose]),
             stopping_criteria=StoppingCriteriaList([finished]),
