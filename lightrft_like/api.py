@@ -7,7 +7,7 @@ from lightrft_like.config import ConfigLike, load_config
 from lightrft_like.rewards.loading import RewardLike, resolve
 
 if TYPE_CHECKING:
-    from lightrft_like.trainers.loop import Result
+    from lightrft_like.trainers.setup import Result
 
 
 def train(
@@ -26,8 +26,8 @@ def train(
     settings = settings.model_copy(update={"rewards": tuple(reward.config for reward in functions)})
     settings.check_for("train")
 
-    from lightrft_like.trainers.loop import run
     from lightrft_like.trainers.ppo import OnlineTrainer
+    from lightrft_like.trainers.setup import run
 
     return run(lambda job: OnlineTrainer(job, functions), settings, data, eval_data, supervised=False)
 
@@ -37,7 +37,7 @@ def sft(config: ConfigLike, data: Any = None, eval_data: Any = None) -> "Result"
     settings = load_config(config)
     settings.check_for("sft")
 
-    from lightrft_like.trainers.loop import run
+    from lightrft_like.trainers.setup import run
     from lightrft_like.trainers.sft import SupervisedTrainer
 
     return run(SupervisedTrainer, settings, data, eval_data, supervised=True)

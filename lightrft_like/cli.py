@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -20,11 +21,20 @@ _TRAINERS: dict[str, tuple[Callable[[Config], object], str]] = {
 def main(argv: Sequence[str] | None = None) -> int:
     arguments, flags = _parser().parse_known_args(argv)
     try:
-        _TRAINERS[arguments.command][0](load_config(arguments.config or {}, _overrides(flags)))
+        if arguments.command in _TRAINERS:
+            _TRAINERS[arguments.command][0](load_config(arguments.config or {}, _overrides(flags)))
+        else:
+            _export(_parser().parse_args(argv))
     except (UserError, TrainingError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     return 0
+
+
+def _export(given: argparse.Namespace) -> None:
+    from lightrft_like.tools.export import export
+
+    export(given.checkpoint, given.output, given.best, given.ema, not given.no_merge, given.base)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -45,6 +55,13 @@ def _parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         command.add_argument("--config", metavar="FILE", help="a YAML file; flags override it")
+    export = commands.add_parser("export", help="turn a checkpoint into a transformers folder")
+    export.add_argument("checkpoint", type=Path, help="a checkpoint, or a run's folder for its latest")
+    export.add_argument("output", type=Path, help="a new folder")
+    export.add_argument("--best", action="store_true", help="the run's checkpoint with the best evaluation")
+    export.add_argument("--ema", action="store_true", help="the moving average of the weights")
+    export.add_argument("--no-merge", action="store_true", help="the LoRA adapter alone")
+    export.add_argument("--base", metavar="MODEL", help="where model.path is now, if it has moved")
     return parser
 
 

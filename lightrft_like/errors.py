@@ -1,7 +1,9 @@
 """Errors that are reported in a few lines, without a traceback."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
+from typing import Any
 
 
 class UserError(Exception):
@@ -10,6 +12,16 @@ class UserError(Exception):
 
 class TrainingError(Exception):
     """The run stopped itself, because going on would have trained on something wrong."""
+
+
+class Interrupted(SystemExit):
+    """A signal stopped the run, which has saved its last whole step. The status is the shell's: 128 + signal."""
+
+
+def import_extra(module: str, key: str, extra: str) -> Any:
+    if importlib.util.find_spec(module) is None:
+        raise UserError(f"{key} needs {module}; in the project's folder, run: pip install '.[{extra}]'")
+    return importlib.import_module(module)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -15,16 +15,19 @@ from lightrft_like.data.survey import survey
 from lightrft_like.data.types import Group, Prompt, Rollout
 from lightrft_like.distributed import World
 from lightrft_like.engines import NativeEngine, Request
-from lightrft_like.models.loading import load_actor
+from lightrft_like.models.loading import ModelLoader
 from lightrft_like.strategies import make_strategy
 
-CPU = torch.device("cpu")
 ROWS = [{"prompt": f"{a} and {'x' * b}?", "answer": str(a + b)} for a in range(3) for b in range(2)]
 
 
-def actor_of(path, samples=(), **settings):
+def loader_of(path, samples=(), **settings):
     config = ModelConfig(path=path, **settings)
-    return load_actor(config, Pretrained(config), samples, CPU)
+    return ModelLoader(config, Pretrained(config), samples, World())
+
+
+def actor_of(path, samples=(), **settings):
+    return loader_of(path, samples, **settings).actor()
 
 
 def stock_model(path):

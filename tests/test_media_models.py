@@ -4,12 +4,12 @@ import pytest
 import torch
 import transformers
 from helpers import (
-    CPU,
     actor_of,
     dataset_of,
     flat,
     generate,
     gradient,
+    loader_of,
     low_ids,
     relative_error,
     rollout_of,
@@ -24,10 +24,8 @@ import lightrft_like
 from lightrft_like import UserError
 from lightrft_like.config import ModelConfig
 from lightrft_like.data import encoding
-from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Group
 from lightrft_like.models.batching import rollouts_of
-from lightrft_like.models.loading import load_critic
 
 
 class Stock:
@@ -114,7 +112,7 @@ def test_a_placeholder_in_a_response_is_an_ordinary_token(media_model, family):
 def test_the_critic_sees_the_media(media_model):
     config = ModelConfig(path=media_model("qwen2.5-vl"))
     critic, stock, (row, *_) = (
-        load_critic(config, Pretrained(config), [], CPU),
+        loader_of(config.path).critic(),
         Stock(config.path),
         mixed_rows(["image"]),
     )

@@ -5,9 +5,9 @@ import tiny
 import torch
 import transformers
 from helpers import (
-    CPU,
     actor_of,
     gradient,
+    loader_of,
     random_groups,
     relative_error,
     stock_distribution,
@@ -19,10 +19,8 @@ from hypothesis import strategies as st
 
 from lightrft_like import UserError
 from lightrft_like.config import ModelConfig
-from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.models import attention, head, probe
 from lightrft_like.models.batching import Packer, rollouts_of
-from lightrft_like.models.loading import load_critic
 
 SHAPES = [(9, [4, 1, 11]), (1, [3]), (6, [7, 2])]
 
@@ -30,7 +28,7 @@ SHAPES = [(9, [4, 1, 11]), (1, [3]), (6, [7, 2])]
 def assert_equals_stock(actor, path, budget=1000):
     stock, groups, temperature = stock_model(path), random_groups(SHAPES), 0.7
     for batch in actor.backbone.packer.pack(groups, budget):
-        logprobs, entropy = actor(batch, temperature)
+        logprobs, entropy, _ = actor(batch, temperature)
         whole = torch.cat(
             [stock_distribution(stock, g.prompt.ids, r.ids, temperature) for g in batch for r in g.rollouts]
         )
@@ -97,7 +95,7 @@ def test_the_probe_catches_undeclared_recurrence(text_model, monkeypatch):
 @pytest.mark.parametrize("name", ["llama-tied", "phi-head-bias", "mamba-recurrent"])
 def test_the_critic_reads_the_state_before_each_token(text_model, name):
     config = ModelConfig(path=text_model(name))
-    critic, groups = load_critic(config, Pretrained(config), [], CPU), random_groups(SHAPES)
+    critic, groups = loader_of(config.path).critic(), random_groups(SHAPES)
     assert not critic(groups).any()
     torch.nn.init.normal_(critic.value.weight)
     trunk = transformers.AutoModel.from_pretrained(config.path)

@@ -22,9 +22,9 @@ from helpers import (
 )
 
 import lightrft_like
-import lightrft_like.trainers.ppo
 from lightrft_like import TrainingError, UserError
 from lightrft_like.engines.sampling import Sample
+from lightrft_like.strategies.ddp import Replicated
 
 PPO = {"algorithm__name": "ppo", "algorithm__kl_target": 0.01, "algorithm__kl_horizon": 8}
 
@@ -80,16 +80,14 @@ def test_loss_and_gradient_equal_trl_on_one_batch(llama, tmp_path, gradients):
     import trl
 
     moved = tiny.randomise(stock_model(llama), seed=1)
-    load = lightrft_like.trainers.ppo.load_actor
+    frozen = Replicated.frozen
 
-    def with_moved_reference(*arguments):
-        actor = load(*arguments)
-        if arguments[-1] == "reference":
-            actor.backbone.model.load_state_dict(moved.state_dict())
-        return actor
+    def with_moved_reference(self, module):
+        module.backbone.model.load_state_dict(moved.state_dict())
+        return frozen(self, module)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lightrft_like.trainers.ppo, "load_actor", with_moved_reference)
+        patch.setattr(Replicated, "frozen", with_moved_reference)
         options = {"rollout__temperature": 0.8, "rollout__stop": list("abcdefghijklmnopqrstuvwxyz")}
         (line,) = train(llama, tmp_path / "ours", algorithm__std_epsilon=1e-4, run__max_steps=1, **options).metrics
     samples, theirs = trajectories(tmp_path / "ours"), []

@@ -40,6 +40,8 @@ def assemble(folder: Path) -> None:
     model.get_encoder("audio").load_state_dict(ears.state_dict() | positions)
     model.get_decoder().load_state_dict(text.model.state_dict())
     model.get_output_embeddings().load_state_dict(text.lm_head.state_dict())
+    # Whisper's states are six times the size of the word embeddings, and would drown the text at first.
+    model.model.multi_modal_projector.linear.weight.data *= 0.1
     model.generation_config = text.generation_config
     model.save_pretrained(folder)
     features = transformers.WhisperFeatureExtractor(feature_size=80, chunk_length=SECONDS)

@@ -25,7 +25,7 @@ _UNUSED_BY = {
 _RESUMABLE = (
     "strategy.", "rollout.engine", "rollout.cache_gb", "rollout.max_logprob_gap", "model.attention",
     "model.gradient_checkpointing", "run.output_dir", "run.max_steps", "run.save_every", "run.keep_checkpoints",
-    "run.eval_every", "run.save_trajectories", "data.drop_invalid",
+    "run.keep_best", "run.eval_every", "run.save_trajectories", "data.drop_invalid",
 )  # fmt: skip
 
 
@@ -42,6 +42,10 @@ class Config(Section):
 
     def check_for(self, command: str) -> None:
         self._refuse_changed(_UNUSED_BY[command], f"in `{command}`")
+        if self.model.load_in_4bit and self.strategy.shards_weights:
+            raise UserError("model.load_in_4bit: 4-bit weights cannot be sharded; use ddp, or zero_stage 1 or 2")
+        if command != "train" or self.model.uses_lora or not self.algorithm.kl_coef:
+            self._refuse_changed(("strategy.offload_reference",), "without a separate reference model")
         if command != "train":
             return
         if not self.algorithm.has_critic:

@@ -39,8 +39,30 @@ class ModelConfig(Section):
     """Recompute each layer in the backward pass, to save memory."""
     freeze_towers: bool = False
     """Do not train the vision and audio encoders; each prompt's media is then encoded once a step."""
+    lora_rank: NonNegativeInt = 0
+    """Train LoRA adapters of this rank; 0 trains the weights themselves."""
+    lora_alpha: PositiveFloat | None = None
+    """An adapter's output is scaled by alpha / rank. Default: twice the rank."""
+    lora_targets: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    """Names of the modules to adapt, such as [q_proj, v_proj]. Default: every projection but the output layer."""
+    adapter: str | None = None
+    """A peft adapter for `path` to go on training, with its own rank and targets."""
+    load_in_4bit: bool = False
+    """QLoRA: hold the frozen weights in 4 bits."""
     trust_remote_code: bool = False
     """Run Python code that ships with the model."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.adapter:
+            self.refuse_unused(["lora_rank", "lora_alpha", "lora_targets"], "with an adapter, which has its own")
+        if not self.uses_lora:
+            self.refuse_unused(["lora_alpha", "lora_targets", "load_in_4bit"], "without lora_rank")
+        return self
+
+    @property
+    def uses_lora(self) -> bool:
+        return bool(self.lora_rank or self.adapter)
 
 
 class Source(Section):
@@ -145,6 +167,8 @@ class RolloutConfig(Section):
 
 
 class OptimConfig(Section):
+    optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
+    """`adamw_8bit` keeps its moments in a quarter of the memory."""
     learning_rate: NonNegativeFloat = 1e-6
     """AdamW's peak rate."""
     critic_learning_rate: NonNegativeFloat = 1e-5
@@ -163,15 +187,43 @@ class OptimConfig(Section):
     """The rollout is cut into this many minibatches, with an optimizer update each."""
     epochs_per_step: PositiveInt = 1
     """Passes over each rollout."""
+    aux_loss_coef: NonNegativeFloat = 0.0
+    """Weight of the actor's load-balancing loss, for mixture-of-experts models."""
+    ema_decay: float | None = Field(None, gt=0, lt=1)
+    """Keep a moving average of the actor, which retains this share at each step, and save it as model-ema/."""
 
 
 class StrategyConfig(Section):
-    name: Literal["auto", "ddp"] = "auto"
-    """How the models are spread over the ranks."""
+    name: Literal["auto", "ddp", "fsdp", "deepspeed"] = "auto"
+    """`auto` is `ddp` if whole models fit in half of a rank's memory, and otherwise `fsdp`."""
+    zero_stage: int = Field(3, ge=1, le=3)
+    """For `deepspeed`: shard the optimizer state (1), the gradients too (2), and the weights too (3)."""
+    shard_ranks: PositiveInt | None = None
+    """For `fsdp`: shard within groups of this many ranks, such as a node, and replicate across them."""
+    offload: Literal["none", "optimizer", "all"] = "none"
+    """Keep the optimizer state (`deepspeed`), or the weights as well (`fsdp`, ZeRO-3), in host memory."""
+    offload_reference: bool = False
+    """Keep the reference model in host memory between its passes."""
+    sequence_parallel: PositiveInt = 1
+    """Ulysses: this many ranks share each row of tokens."""
     max_tokens_per_batch: PositiveInt | None = None
     """Tokens per forward pass and rank. Default: 1,536 on a CPU, 8,192 on a GPU, more for long prompts."""
     timeout_minutes: PositiveFloat = 120
     """How long a rank waits for the others."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        owners = {"zero_stage": ["deepspeed"], "shard_ranks": ["fsdp"], "offload": ["fsdp", "deepspeed"]}
+        self.refuse_unused([key for key, names in owners.items() if self.name not in names], f"under '{self.name}'")
+        if (self.name, self.offload) == ("fsdp", "optimizer"):
+            raise ValueError("offload: fsdp offloads weights and optimizer state together, so choose 'all'")
+        if self.offload == "all" and self.zero_stage < 3:
+            raise ValueError("offload: only zero_stage 3 can offload the weights; choose 'optimizer'")
+        return self
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.name == "fsdp" or (self.name == "deepspeed" and self.zero_stage == 3)
 
 
 class RunConfig(Section):
@@ -185,6 +237,8 @@ class RunConfig(Section):
     """Steps between checkpoints; 0 saves at the end only."""
     keep_checkpoints: PositiveInt = 2
     """How many of the latest checkpoints are kept."""
+    keep_best: bool = True
+    """Also save and keep the checkpoint with the best evaluation."""
     eval_every: NonNegativeInt = 20
     """Steps between evaluations; 0 evaluates at the start and the end only."""
     save_trajectories: bool = True

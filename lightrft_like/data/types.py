@@ -1,6 +1,7 @@
 """The values that pass between the stages of a step. Nothing here is padded."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -74,7 +75,7 @@ class Rollout:
         mask = torch.ones(len(ids), dtype=torch.bool)
         return cls(ids, mask, finish_reason, arrays={"sampler_logprobs": torch.tensor(logprobs)})
 
-    @property
+    @cached_property
     def trained(self) -> int:
         return int(self.mask.sum())
 

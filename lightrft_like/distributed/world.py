@@ -1,16 +1,18 @@
 """This process's place in the job."""
 
+import atexit
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from lightrft_like.errors import UserError
+from lightrft_like.distributed.stopping import Abandoned, StopRequest, Watch
+from lightrft_like.errors import Interrupted, UserError
 
 T = TypeVar("T")
 
@@ -20,6 +22,7 @@ class World:
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 - immutable
+    stop: StopRequest = field(default_factory=StopRequest)
 
     @property
     def is_main(self) -> bool:
@@ -54,6 +57,26 @@ class World:
             raise outcome
         return outcome
 
+    def poll(self) -> None:
+        """Raises Interrupted on all ranks if any has had a signal, unless the step is too far on to be dropped."""
+        if not self.stop.deferred and (number := max(self.gather(self.stop.signal))):
+            raise Interrupted(128 + number)
+
+    def unless_stopped(self, work: Callable[[], T]) -> T:
+        """Run `work`, which has no collectives and changes no weights, and drop it at once on a signal."""
+        result: Any = None
+        try:
+            self.stop.at_once = True
+            if not self.stop.signal:
+                result = work()
+            self.stop.at_once = False
+        except Abandoned:
+            pass
+        finally:
+            self.stop.at_once = False
+        self.poll()
+        return result
+
 
 @contextmanager
 def join(timeout_minutes: float) -> Iterator[World]:
@@ -62,7 +85,30 @@ def join(timeout_minutes: float) -> Iterator[World]:
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
-    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(minutes=timeout_minutes))
-    yield World(dist.get_rank(), dist.get_world_size(), device) if dist.is_initialized() else World(device=device)
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield World(device=device)
+        return
+    _start_process_group(device, timeout=timedelta(minutes=timeout_minutes))
+    world = World(dist.get_rank(), dist.get_world_size(), device)
+    watch = Watch(world.stop)
+    try:
+        yield world
+    except Exception as error:
+        watch.close()
+        if watch.first_to_fail():
+            raise
+        raise SystemExit(2 if isinstance(error, UserError) else 1) from None
+    finally:
+        watch.close()
+
+
+def require_process_group(device: torch.device) -> None:
+    """The sharding back ends need one even in a single process."""
+    _start_process_group(device, store=dist.HashStore(), rank=0, world_size=1)
+
+
+def _start_process_group(device: torch.device, **options: Any) -> None:
+    """It lasts as long as the process, so that a script can train several times."""
+    if not dist.is_initialized():
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", **options)
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -17,6 +17,7 @@ from lightrft_like.engines.scheduler import Scheduler, bytes_per_token, plan_cap
 from lightrft_like.engines.stock import generate_stock
 from lightrft_like.models.actor import Actor
 from lightrft_like.strategies import Learner, Strategy
+from lightrft_like.strategies.placement import memory_of
 
 _MAX_SEQUENCES = 1024  # bounds the [sequences, vocabulary] logits
 _PACKING_PAYS_FROM = 16  # new tokens
@@ -82,8 +83,7 @@ class NativeEngine(Engine):
         device = self.strategy.world.device
         if self.config.cache_gb or device.type != "cuda":
             return int((self.config.cache_gb or 2) * 2**30)
-        reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return (torch.cuda.mem_get_info(device)[0] + reusable) // 2
+        return memory_of(device)[0] // 2
 
     def _packing_pays(self) -> bool:
         on_x86 = self.strategy.world.device.type == "cpu" and platform.machine() in ("x86_64", "AMD64")

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightrft_like.data.types import Group, Prompt, Rollout
+from lightrft_like.data.types import Prompt, Rollout
 from lightrft_like.engines.base import Request
 from lightrft_like.engines.cache import Cache, Capacity
 from lightrft_like.engines.sampling import Sample, Sampler
 from lightrft_like.models.actor import Actor
 from lightrft_like.models.attention import Call
+from lightrft_like.models.batching import unanswered
 
 
 @dataclass
@@ -24,13 +25,9 @@ class _Resident:
     position: int  # of the first token
 
 
-def _unanswered(prompt: Prompt, slot: int = 0) -> Group:
-    return Group(prompt, [Rollout([], torch.zeros(0, dtype=torch.bool))], slot=slot)
-
-
 def bytes_per_token(actor: Actor) -> int:
     calls: list[Call] = []
-    actor.backbone.prefill([_unanswered(Prompt([0]))], calls.append)
+    actor.backbone.prefill([unanswered(Prompt([0]))], calls.append)
     return sum((call.key.numel() + call.value.numel()) * call.value.element_size() for call in calls)
 
 
@@ -73,7 +70,7 @@ class Scheduler:
         while room > 0 and waiting and self._fits(waiting[0]) and (slot := next(free, None)) is not None:
             admitted[slot] = waiting.popleft()
             room -= len(admitted[slot].seeds)
-        groups = [_unanswered(request.prompt, slot) for slot, request in admitted.items()]
+        groups = [unanswered(request.prompt, slot) for slot, request in admitted.items()]
         for batch in self.actor.backbone.packer.pack(groups, self.prefill_tokens):
             slots = [group.slot for group in batch]
             writer = self.cache.writer(slots, [len(group.prompt.ids) for group in batch])

@@ -14,11 +14,13 @@ class Actor(nn.Module):
         self.backbone = backbone
         self.shape = shape
 
-    def forward(self, batch: MicroBatch, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
-        """Log-probs and entropies, each [trained tokens], in the order of the batch's rollouts."""
-        states, targets = self.backbone(batch)
-        head = self.backbone.model.get_output_embeddings()
-        return token_logprobs(states, head.weight, head.bias, targets, self.shape, temperature)
+    def forward(
+        self, batch: MicroBatch, temperature: float = 1.0, with_imbalance: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Log-probs and entropies, each [trained tokens] in the order of the batch's rollouts, and the experts' loss."""
+        found, head = self.backbone(batch, with_imbalance), self.backbone.model.get_output_embeddings()
+        logprobs, entropy = token_logprobs(found.states, head.weight, head.bias, found.targets, self.shape, temperature)
+        return found.whole(logprobs), found.whole(entropy), found.imbalance
 
     def logits(self, states: Tensor) -> Tensor:
         """[sequences, hidden] -> [sequences, vocabulary], for sampling."""
@@ -41,4 +43,7 @@ class Critic(nn.Module):
 
     def forward(self, batch: MicroBatch) -> Tensor:
         """The value of the state before each trained token, [trained tokens]."""
-        return self.value(self.backbone(batch)[0])[:, 0].float()
+        found = self.backbone(batch)
+        with torch.autocast(found.states.device.type, enabled=False):  # bf16 would round a value to two digits
+            values = nn.functional.linear(found.states.float(), self.value.weight.float(), self.value.bias.float())
+        return found.whole(values[:, 0])

@@ -5,15 +5,17 @@ in its own sequence (prompt + response), not on its index in the packed row.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
+
+from lightrft_like.distributed import SequenceGroup
 
 SHARED_ATTENTION = "lightrft_shared"
 
@@ -107,6 +109,22 @@ class Segments:
             index = torch.arange(keys, device=device)
             self._masks[rule, queries, keys] = rule.allows(index[-queries:, None], index[None, :])
         return self._masks[rule, queries, keys]
+
+
+def across(ranks: SequenceGroup, attend: Attend) -> Attend:
+    """Ulysses: each rank trades its slice of the tokens for a slice of the heads, attends, and trades back."""
+
+    def run(call: Call) -> Tensor:
+        tensors, heads, sinks = [call.query, call.key, call.value], call.query.shape[1], call.sinks
+        spare = -heads % ranks.size
+        if call.key.shape[1] % ranks.size:  # give each query head its own keys, and pad to a multiple of the ranks
+            tensors = [pad(t.repeat_interleave(heads // t.shape[1], 1), (0, 0, 0, 0, 0, spare)) for t in tensors]
+        if sinks is not None:
+            sinks = pad(sinks, (0, spare)).chunk(ranks.size)[ranks.rank]
+        query, key, value = map(ranks.exchange, tensors)
+        return ranks.exchange(attend(replace(call, query=query, key=key, value=value, sinks=sinks)))[:, :, :heads]
+
+    return run
 
 
 def _attention(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,10 +12,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lightrft_like.data.types import Prompt
+from lightrft_like.distributed import SequenceGroup
 from lightrft_like.errors import UserError
-from lightrft_like.models import media
-from lightrft_like.models.attention import SHARED_ATTENTION, Attend, Call, Segments
-from lightrft_like.models.batching import Layout, MicroBatch, Packer
+from lightrft_like.models import experts, media
+from lightrft_like.models.attention import SHARED_ATTENTION, Attend, Call, Segments, across
+from lightrft_like.models.batching import Layout, MicroBatch, Packer, filler
 from lightrft_like.models.hooks import attribute_set, forward_replaced
 
 
@@ -26,6 +28,7 @@ class Backbone(nn.Module):
         self.model = model.eval()
         self.multimodal = multimodal
         self.shared = False
+        self.sequence: SequenceGroup | None = None
         self.text_config = self.decoder.config if multimodal else model.config
         self._stock_attention = self.text_config._attn_implementation
         self.fixed_towers: dict[str, nn.Module] = {}  # those whose outputs can be reused
@@ -78,23 +81,49 @@ class Backbone(nn.Module):
         for layer in self.layers:
             layer.forward = partial(_checkpointed, layer.forward)
 
-    def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
-        """The states that predict the trained tokens, [trained, hidden], and those tokens."""
+    def spread_over(self, ranks: SequenceGroup | None) -> None:
+        if ranks and (not self.shared or self.packer.switch_length):
+            raise UserError("strategy.sequence_parallel needs shared-prompt attention that ignores the row's length")
+        self.sequence = ranks
+
+    def forward(self, batch: MicroBatch, with_imbalance: bool = False) -> "Predictors":
+        ranks, device = self.sequence, self.device
+        if ranks and (spare := -Packer(True, towers_run=False).cost(batch) % ranks.size):
+            batch = [*batch, filler(spare)]
         layout = Layout.of(batch, self.shared)
-        states = self._run_layout(layout, [self._record(group.prompt) for group in batch])
-        return states[layout.predictors.to(self.device)], layout.targets.to(self.device)
+        size, first = layout.grid.numel(), 0
+        if ranks:
+            layout, first = (
+                replace(layout, grid=layout.grid.chunk(ranks.size, 1)[ranks.rank]),
+                size // ranks.size * ranks.rank,
+            )
+        recorded = [self._record(group.prompt) for group in batch]
+        options = {"output_router_logits": True} if with_imbalance else {}
+        states, output = self._run(self._inputs(layout, recorded, ranks) | options)
+        places = layout.predictors.to(device) - first
+        own = ((places >= 0) & (places < len(states))).nonzero()[:, 0]
+
+        def whole(values: Tensor, places: Tensor = own, length: int = len(places)) -> Tensor:
+            return ranks.assemble(values, places, length) if ranks else values
+
+        imbalance = states.new_zeros((), dtype=torch.float32)
+        if with_imbalance:
+            routed = experts.routing(output.router_logits, self.text_config.num_experts_per_tok)
+            routed = whole(routed, first + torch.arange(len(states), device=device), size)
+            imbalance = experts.imbalance(routed, layout.samples)
+        return Predictors(states[places[own]], layout.targets.to(device)[own], whole, imbalance)
 
     def prefill(self, batch: MicroBatch, observer: Callable[[Call], None]) -> tuple[Tensor, list[int]]:
         """For groups of one empty response: each prompt's last state, and the position that follows it."""
         layout = Layout.of(batch, shared=True)
         recorded = [self._record(group.prompt) for group in batch]
         lengths = [len(group.prompt.ids) for group in batch]
-        states = self._run_layout(layout, recorded, observer)
+        states, _ = self._run(self._inputs(layout, recorded, observer=observer))
         return states[torch.tensor(lengths).cumsum(0) - 1], list(map(media.next_position, recorded, lengths))
 
     def decode(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """One token of each running sequence, side by side in one row."""
-        return self._run({"input_ids": ids[None], "position_ids": positions[None], "attend": attend}, ids[None])
+        return self._run({"input_ids": ids[None], "position_ids": positions[None], "attend": attend})[0]
 
     def _record(self, prompt: Prompt) -> media.Inputs | None:
         if not prompt.media:
@@ -102,26 +131,34 @@ class Backbone(nn.Module):
         with self.towers_remembered(prompt):
             return media.record_decoder_inputs(self.model, self.decoder, media.stock_inputs(prompt, [], self.device))
 
-    def _run_layout(
-        self, layout: Layout, recorded: list[media.Inputs | None], observer: Callable[[Call], None] | None = None
-    ) -> Tensor:
-        ids = layout.ids[layout.grid].to(self.device)
+    def _inputs(
+        self,
+        layout: Layout,
+        recorded: list[media.Inputs | None],
+        ranks: SequenceGroup | None = None,
+        observer: Callable[[Call], None] | None = None,
+    ) -> media.Inputs:
         if any(recorded):
             pool = media.stock_inputs(Prompt(layout.ids.tolist()), [], self.device)
             inputs = media.arrange(layout, recorded, media.record_decoder_inputs(self.model, self.decoder, pool))
         else:
-            inputs = {"input_ids": ids}
+            inputs = {"input_ids": layout.ids[layout.grid].to(self.device)}
             if self.shared:
-                inputs["position_ids"] = layout.positions[None].to(self.device)
+                inputs["position_ids"] = layout.positions[layout.grid].to(self.device)
         if self.shared:
-            inputs["attend"] = Segments(layout.segments, list(map(media.prompt_rule, recorded)), observer)
-        return self._run(inputs, ids)
+            # A bound method is opaque to the sharding back ends, which copy any dataclass among a layer's arguments.
+            attend = Segments(layout.segments, list(map(media.prompt_rule, recorded)), observer).__call__
+            inputs["attend"] = across(ranks, attend) if ranks else attend
+        return inputs
 
-    def _run(self, inputs: media.Inputs, ids: Tensor) -> Tensor:
+    def _run(self, inputs: media.Inputs) -> tuple[Tensor, Any]:
+        """The states, [tokens, hidden], and the model's own output."""
+        tokens = inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"]
         # Without a mask, transformers would read restarting positions as packed, unrelated sequences.
-        inputs |= {"attention_mask": torch.ones_like(ids), "use_cache": False}
+        inputs |= {"attention_mask": tokens.new_ones(tokens.shape[:2], dtype=torch.long), "use_cache": False}
         if self.multimodal:
-            return self.decoder(**inputs).last_hidden_state.flatten(0, 1)
+            output = self.decoder(**inputs)
+            return output.last_hidden_state.flatten(0, 1), output
         # Some models transform the decoder's output before their output layer, so take what reaches that layer.
         reached = []
 
@@ -131,8 +168,18 @@ class Backbone(nn.Module):
 
         head = self.model.get_output_embeddings()
         with forward_replaced(head, intercept):
-            self.model(**inputs)
-        return reached[0].flatten(0, 1)
+            output = self.model(**inputs)
+        return reached[0].flatten(0, 1), output
+
+
+@dataclass
+class Predictors:
+    """The states that predict a micro-batch's trained tokens; under sequence parallelism, this rank's share."""
+
+    states: Tensor  # [trained, hidden]
+    targets: Tensor  # [trained]
+    whole: Callable[[Tensor], Tensor]  # a number for each of this rank's tokens -> one for each of the batch's
+    imbalance: Tensor  # the experts' loss, summed over samples
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,15 @@ def fed(rollout: Rollout) -> list[int]:
     return rollout.ids[:-1]
 
 
+def unanswered(prompt: Prompt, slot: int = 0) -> Group:
+    """A group that runs its prompt and trains no token."""
+    return Group(prompt, [Rollout([], torch.zeros(0, dtype=torch.bool))], slot=slot)
+
+
+def filler(length: int = 2) -> Group:
+    return unanswered(Prompt([0] * length))
+
+
 def rollouts_of(groups: Sequence[Group]) -> list[Rollout]:
     return [rollout for group in groups for rollout in group.rollouts]
 
@@ -81,6 +90,7 @@ class Layout:
     grid: Tensor  # [rows, columns] of pool indices: one shared row, or a right-padded row per sample
     predictors: Tensor  # [trained]: where in the flattened grid each trained token is predicted
     targets: Tensor  # [trained]
+    samples: list[Tensor]  # per sample that trains anything: its tokens in the flattened grid
 
     @classmethod
     def of(cls, batch: MicroBatch, shared: bool) -> "Layout":
@@ -103,11 +113,10 @@ class Layout:
                 targets.append(whole[trained[-1]])
         if shared:
             grid = torch.arange(len(ids))[None]
-            predictors = [sequence[index - 1] for sequence, index in zip(sequences, trained, strict=True)]
         else:
             # Padding on the right needs no mask: in a causal model, nothing that is read comes after it.
             grid = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True)
-            predictors = [row * grid.shape[1] + index - 1 for row, index in enumerate(trained)]
-        return cls(
-            segments, torch.tensor(ids), torch.tensor(positions), grid, torch.cat(predictors), torch.cat(targets)
-        )
+            sequences = [row * grid.shape[1] + torch.arange(len(sequence)) for row, sequence in enumerate(sequences)]
+        predictors = torch.cat([sequence[index - 1] for sequence, index in zip(sequences, trained, strict=True)])
+        samples = [sequence for sequence, index in zip(sequences, trained, strict=True) if len(index)]
+        return cls(segments, torch.tensor(ids), torch.tensor(positions), grid, predictors, torch.cat(targets), samples)

@@ -1,60 +1,137 @@
-"""Hub id or folder -> Actor, Critic."""
+"""Hub id or folder -> Actor, Critic. Rank 0 reads the weights and probes them; the others build empty models."""
 
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
+from torch import nn
 
 from lightrft_like.config import ModelConfig
 from lightrft_like.data.pretrained import Pretrained, loading
 from lightrft_like.data.types import Prompt
-from lightrft_like.errors import UserError
+from lightrft_like.distributed import World
+from lightrft_like.errors import UserError, import_extra
 from lightrft_like.models.actor import Actor, Critic
 from lightrft_like.models.backbone import Backbone
+from lightrft_like.models.head import HeadShape
+from lightrft_like.models.lora import add_adapter
 from lightrft_like.models.probe import choose_path, measure_head
 
 log = logging.getLogger(__name__)
 
 
-def load_actor(
-    config: ModelConfig, pretrained: Pretrained, samples: Sequence[Prompt], device: torch.device, role: str = "actor"
-) -> Actor:
-    """`samples` are prompts with media for the probe."""
-    backbone = Backbone(_load_model(config, pretrained).to(device), pretrained.multimodal)
-    actor = Actor(backbone, measure_head(backbone, pretrained.vocabulary))
-    log.info("The %s uses %s.", role, choose_path(actor, config.attention, pretrained.ordinary_ids, samples))
-    if config.freeze_towers:
-        backbone.freeze_towers()
-    if config.gradient_checkpointing:
-        backbone.checkpoint_layers()
-    return actor
+class ModelLoader:
+    def __init__(self, config: ModelConfig, pretrained: Pretrained, samples: Sequence[Prompt], world: World) -> None:
+        """`samples` are prompts with media, for the probe."""
+        self.config, self.pretrained, self.samples, self.world = config, pretrained, samples, world
+        self._findings: dict[str, tuple[HeadShape, bool]] = {}  # by path
+
+    def actor(self, dtype: torch.dtype = torch.float32) -> Actor:
+        """In fp32. `dtype` is what quantised layers compute in."""
+        return self._load(self.pretrained, dtype)
+
+    def critic(self, dtype: torch.dtype = torch.float32) -> Critic:
+        pretrained = self.pretrained
+        if self.config.critic_path:
+            pretrained = Pretrained(
+                self.config.model_copy(update={"path": self.config.critic_path}), "model.critic_path"
+            )
+            if pretrained.tokenizer.get_vocab() != self.pretrained.tokenizer.get_vocab():
+                raise UserError("model.critic_path: the critic reads the actor's ids, so it needs the same tokenizer")
+        return Critic(self._load(pretrained, dtype).backbone)
+
+    def _load(self, pretrained: Pretrained, dtype: torch.dtype) -> Actor:
+        config, world = self.config, self.world
+        real = world.is_main or config.load_in_4bit
+        with _all_cores(world):
+            quantised = _four_bits(pretrained, world.device) if config.load_in_4bit else {}
+            model = read_model(config, pretrained, **quantised) if real else empty_model(config, pretrained)
+            backbone = Backbone(model, pretrained.multimodal)
+            if config.uses_lora:
+                add_adapter(model, config, backbone.towers if config.freeze_towers else {}, real)
+                model.eval()
+            # In eval mode, bitsandbytes repacks weights on some CPUs into a form that has no backward pass.
+            four_bit = [module.train() for module in model.modules() if type(module).__name__ == "Linear4bit"]
+            if pretrained.path not in self._findings:
+                self._findings[pretrained.path] = world.on_main(lambda: self._probe(backbone, pretrained))
+        for layer in four_bit:
+            layer.compute_dtype = dtype
+        shape, shared = self._findings[pretrained.path]
+        backbone.share_prompts(shared)
+        if config.freeze_towers:
+            backbone.freeze_towers()
+        if config.gradient_checkpointing:
+            backbone.checkpoint_layers()
+        return Actor(backbone, shape)
+
+    def _probe(self, backbone: Backbone, pretrained: Pretrained) -> tuple[HeadShape, bool]:
+        device = self.world.device
+        if device.type == "cuda" and 4 * backbone.model.num_parameters() < torch.cuda.mem_get_info(device)[0] / 2:
+            backbone.to(device)
+        actor = Actor(backbone, measure_head(backbone, pretrained.vocabulary))
+        path = choose_path(actor, self.config.attention, pretrained.ordinary_ids, self.samples)
+        log.info("%s runs on %s.", pretrained.path, path)
+        return actor.shape, backbone.shared
 
 
-def load_critic(config: ModelConfig, pretrained: Pretrained, samples: Sequence[Prompt], device: torch.device) -> Critic:
-    if config.critic_path:
-        own = Pretrained(config.model_copy(update={"path": config.critic_path}), "model.critic_path")
-        if own.tokenizer.get_vocab() != pretrained.tokenizer.get_vocab():
-            raise UserError("model.critic_path: the critic reads the actor's ids, so it needs the same tokenizer")
-        pretrained = own
-    return Critic(load_actor(config, pretrained, samples, device, "critic").backbone)
-
-
-def _load_model(config: ModelConfig, pretrained: Pretrained) -> Any:
-    options: dict[str, Any] = {}
-    if getattr(pretrained.config.get_text_config(), "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # SDPA has no soft-cap, and transformers 5.17 drops it silently
-    if hasattr(pretrained.config, "rescale_every"):
-        options["rescale_every"] = 0  # in eval mode RWKV would divide its weights in place
+def read_model(config: ModelConfig, pretrained: Pretrained, **options: Any) -> Any:
     with loading(pretrained.key, pretrained.path):
         model, report = getattr(transformers, pretrained.model_class).from_pretrained(
             pretrained.path,
             dtype=torch.float32,
             trust_remote_code=config.trust_remote_code,
             output_loading_info=True,
-            **options,
+            **_attention(pretrained) | options,
+            **({"rescale_every": 0} if hasattr(pretrained.config, "rescale_every") else {}),  # see `empty_model`
         )
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{pretrained.key}: '{pretrained.path}' lacks {len(missing)} weights, such as {missing[0]}")
     return model
+
+
+def empty_model(config: ModelConfig, pretrained: Pretrained) -> Any:
+    """Parameters on the meta device; buffers and other tensors are real."""
+    settings = type(pretrained.config).from_dict(pretrained.config.to_dict())
+    settings.name_or_path = pretrained.path
+    if hasattr(settings, "rescale_every"):
+        settings.rescale_every = 0  # in eval mode, RWKV would divide its weights in place
+    kind = getattr(transformers, pretrained.model_class)
+    options = {"dtype": torch.float32, **_attention(pretrained)}
+    with nn.modules.module.register_module_parameter_registration_hook(_to_meta), torch.random.fork_rng([]):
+        if hasattr(kind, "from_config"):
+            return kind.from_config(settings, trust_remote_code=config.trust_remote_code, **options)
+        return kind._from_config(settings, **options)
+
+
+def _to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+
+def _attention(pretrained: Pretrained) -> dict[str, Any]:
+    """SDPA has no soft-cap, and transformers 5.17 drops it silently."""
+    capped = getattr(pretrained.config.get_text_config(), "attn_logit_softcapping", None)
+    return {"attn_implementation": "eager"} if capped else {}
+
+
+def _four_bits(pretrained: Pretrained, device: torch.device) -> dict[str, Any]:
+    import_extra("bitsandbytes", "model.load_in_4bit", "quantize")
+    settings = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32
+    )
+    return {"quantization_config": settings, "device_map": {"": device}}
+
+
+@contextmanager
+def _all_cores(world: World) -> Iterator[None]:
+    """torchrun gives each rank one thread, but while rank 0 reads and probes a large model the others only wait."""
+    before = torch.get_num_threads()
+    if world.is_main and world.device.type == "cuda":
+        torch.set_num_threads(os.cpu_count() or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

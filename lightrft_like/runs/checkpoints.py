@@ -4,17 +4,17 @@ import json
 import re
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch.distributed.checkpoint as dcp
+from torch import Tensor
 
 from lightrft_like.distributed import World
 from lightrft_like.errors import TrainingError, UserError, first_line
 from lightrft_like.runs import files
-from lightrft_like.strategies import Learner
 
 FORMAT_VERSION = 1
 
@@ -48,6 +48,30 @@ def _cause(error: dcp.CheckpointException) -> str:
     return first_line(failure.__context__ or failure)
 
 
+def _read(checkpoint: Path, tensors: dict[str, Any], alone: bool = False) -> None:
+    try:
+        with _quiet():
+            dcp.load(tensors, checkpoint_id=checkpoint, no_dist=alone)
+    except dcp.CheckpointException as error:
+        raise UserError(f"{checkpoint}: cannot be read ({_cause(error)}); remove it to use an earlier one") from None
+
+
+def read_weights(checkpoint: Path, part: str, weights: dict[str, Tensor]) -> None:
+    """Fill those of `weights` that were trained, in this process alone."""
+    prefix = f"{part}.model."
+    stored = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+    names = [key.removeprefix(prefix) for key in stored if key.startswith(prefix)]
+    if unknown := [name for name in names if name not in weights]:
+        raise UserError(f"{checkpoint}: it has the weight '{unknown[0]}', which the base model lacks")
+    _read(checkpoint, {prefix + name: weights[name] for name in names}, alone=True)
+
+
+class Saved(Protocol):
+    def state(self) -> dict[str, Any]: ...
+
+    def load_state(self, read: Callable[[dict[str, Any]], None]) -> None: ...
+
+
 class Checkpoints:
     def __init__(self, folder: Path, keep: int, world: World) -> None:
         self.folder, self.keep, self.world = folder, keep, world
@@ -55,32 +79,39 @@ class Checkpoints:
     def latest(self) -> Path | None:
         return self.world.on_main(lambda: next(reversed(list_checkpoints(self.folder)), None))
 
-    def save(self, state: Mapping[str, Any], learners: Mapping[str, Learner]) -> None:
-        target = self.folder / f"step-{state['step']:06d}"
-        tensors = {name: learner.state() for name, learner in learners.items()}
+    def save(self, state: Mapping[str, Any], parts: Mapping[str, Saved]) -> None:
+        target = self._path(state["step"])
         try:
             with _quiet():
-                dcp.save(tensors, checkpoint_id=files.partial(target))
+                dcp.save({name: part.state() for name, part in parts.items()}, checkpoint_id=files.partial(target))
         except dcp.CheckpointException as error:
             self.world.on_main(lambda: shutil.rmtree(files.partial(target), ignore_errors=True))
             raise TrainingError(f"{target}: saving failed ({_cause(error)}); earlier checkpoints are whole") from None
-        self.world.on_main(lambda: self._finish(target, state))
 
-    def _finish(self, target: Path, state: Mapping[str, Any]) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, **state}, indent=2)
-        files.write_text(files.partial(target) / "state.json", text)
-        files.publish(target)
+        def finish() -> None:
+            _write_state(files.partial(target), state)
+            files.publish(target)
+            self._prune(state)
+
+        self.world.on_main(finish)
+
+    def restate(self, state: Mapping[str, Any]) -> None:
+        """Replace the small state of a checkpoint whose tensors are still right."""
+        self.world.on_main(lambda: _write_state(self._path(state["step"]), state))
+        self.world.on_main(lambda: self._prune(state))
+
+    def load(self, checkpoint: Path, parts: Mapping[str, Saved]) -> None:
+        for name, part in parts.items():
+            part.load_state(lambda state, name=name: _read(checkpoint, {name: state}))  # type: ignore[misc]
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step-{step:06d}"
+
+    def _prune(self, state: Mapping[str, Any]) -> None:
         for old in list_checkpoints(self.folder)[: -self.keep]:
-            files.discard(old)
+            if not (state["best"] and old == self._path(state["best"]["step"])):
+                files.discard(old)
 
-    def load(self, checkpoint: Path, learners: Mapping[str, Learner]) -> None:
-        tensors = {name: learner.state() for name, learner in learners.items()}
-        try:
-            with _quiet():
-                dcp.load(tensors, checkpoint_id=checkpoint)
-        except dcp.CheckpointException as error:
-            raise UserError(
-                f"{checkpoint}: cannot be read ({_cause(error)}); remove it to use an earlier one"
-            ) from None
-        for name, learner in learners.items():
-            learner.load_state(tensors[name])
+
+def _write_state(folder: Path, state: Mapping[str, Any]) -> None:
+    files.write_text(folder / "state.json", json.dumps({"format_version": FORMAT_VERSION, **state}, indent=2))

@@ -17,7 +17,7 @@ from lightrft_like.runs.checkpoints import list_checkpoints
 
 Record = dict[str, Any]
 _HEADER = "# The resolved configuration of this run, written by lightrft-like.\n"
-_RESULTS = ("model", "checkpoints", "trajectories", "metrics.jsonl", "report.html")
+_RESULTS = ("model", "model-ema", "adapter", "checkpoints", "trajectories", "metrics.jsonl", "report.html")
 
 
 def read_records(path: Path) -> list[Record]:
@@ -65,8 +65,11 @@ class RunFolder:
         if self._lock:
             self._lock.close()
 
-    def begin(self, config: Config, step: int) -> None:
-        """Forget what was logged after the checkpoint of `step`, since those steps will run again."""
+    def begin(self, config: Config, step: int, logged: bool) -> None:
+        """Forget what was logged after the checkpoint of `step`, since those steps will run again.
+
+        `logged` says whether that step's own line had been written by then.
+        """
         if step == 0 and self.model.exists():
             raise UserError(f"run.output_dir: '{self.path}' holds a trained model and no checkpoint to resume from")
         for folder in (self.path, self.checkpoints, self.trajectories):
@@ -74,7 +77,7 @@ class RunFolder:
         files.write_text(
             self.path / "config.yaml", _HEADER + yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
         )
-        kept = [record for record in read_records(self.metrics) if step and record["step"] <= step]
+        kept = [record for record in read_records(self.metrics) if step and record["step"] < step + logged]
         files.write_text(self.metrics, "".join(map(_line, kept)))
         for path in self.trajectories.glob("step-*.jsonl"):
             if path.stem[5:].isdigit() and int(path.stem[5:]) > step:

@@ -1,6 +1,8 @@
 """How models, gradients and optimizer state are spread over the ranks."""
 
-from lightrft_like.strategies.base import Learner, Runner, Strategy
+from lightrft_like.strategies.average import MovingAverage
+from lightrft_like.strategies.base import InitialWeights, Learner, Runner, Strategy
 from lightrft_like.strategies.choice import make_strategy
+from lightrft_like.strategies.memory import Footprint
 
-__all__ = ["Learner", "Runner", "Strategy", "make_strategy"]
+__all__ = ["Footprint", "InitialWeights", "Learner", "MovingAverage", "Runner", "Strategy", "make_strategy"]

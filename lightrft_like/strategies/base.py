@@ -1,7 +1,7 @@
 """The seam between the trainers and the ways of running a model on many ranks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -9,7 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from lightrft_like.config import OptimConfig, StrategyConfig
-from lightrft_like.distributed import World
+from lightrft_like.distributed import SequenceGroup, World
+from lightrft_like.strategies import optimizers
+
+State = dict[str, Any]
+
+
+def stored_name(name: str) -> str:
+    """A parameter's name in checkpoints: the one that transformers gives it."""
+    return name.removeprefix("backbone.model.")
 
 
 class Strategy(ABC):
@@ -17,18 +25,25 @@ class Strategy(ABC):
 
     def __init__(self, config: StrategyConfig, world: World, dtype: torch.dtype) -> None:
         self.config, self.world, self.dtype = config, world, dtype
+        self.sequence = SequenceGroup.of_neighbours(config.sequence_parallel) if config.sequence_parallel > 1 else None
+
+    @property
+    @abstractmethod
+    def layout(self) -> str:
+        """Names how optimizer state is divided among the ranks."""
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.world.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def token_budget(self, longest_prompt: int) -> int:
-        """Tokens per forward pass. The default leaves room for responses after any prompt, or none would be shared."""
-        default = 8192 if self.world.device.type == "cuda" else 1536
-        return self.config.max_tokens_per_batch or max(default, longest_prompt + default // 2)
+        """Tokens per row. The default leaves room for responses after any prompt, or none would be shared."""
+        ranks = self.config.sequence_parallel
+        default = (8192 if self.world.device.type == "cuda" else 1536) * ranks
+        return (self.config.max_tokens_per_batch or 0) * ranks or max(default, longest_prompt + default // 2)
 
     @abstractmethod
     def learner(self, module: nn.Module, optim: OptimConfig) -> "Learner":
-        """Wrap a model that trains."""
+        """Wrap a model that trains. Its weights need be real on rank 0 only."""
 
     @abstractmethod
     def frozen(self, module: nn.Module) -> "Runner":
@@ -36,32 +51,67 @@ class Strategy(ABC):
 
 
 class Runner:
-    def __init__(self, module: Any, strategy: Strategy) -> None:
-        self.module, self.strategy = module, strategy
+    def __init__(self, module: Any, strategy: Strategy, root: Callable[..., Any] | None = None) -> None:
+        """`root` is the Shell of a sharded model, or what wraps that."""
+        self.module, self.strategy, self.root = module, strategy, root
+        module.backbone.spread_over(strategy.sequence)
 
     def __call__(self, *args: Any) -> Any:
+        if self.root is not None:
+            return self.root(lambda: args)
         with self.strategy.autocast():
             return self.module(*args)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Surrounds a run of calls."""
+        yield
 
 
 class Learner(Runner, ABC):
     """A model with its optimizer. Gradients are summed over micro-batches and ranks, never averaged:
     the loss already carries the denominator of the whole update."""
 
+    optimizer: torch.optim.Optimizer
+
+    def __init__(self, module: Any, strategy: Strategy, config: OptimConfig, root: Callable[..., Any] | None) -> None:
+        super().__init__(module, strategy, root)
+        self.config = config
+        self.parameters = {stored_name(name): p for name, p in module.named_parameters() if p.requires_grad}
+        self.portable = config.optimizer == "adamw"
+
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
-    @abstractmethod
     def step(self, rate: float) -> float:
         """Clip and apply the gradient; return its norm before clipping. If that is not finite, nothing changes."""
+        self.strategy.world.stop.deferred = True
+        optimizers.set_rate(self.optimizer, rate)
+        return self._apply()
 
     @abstractmethod
-    def state(self) -> dict[str, Any]:
-        """{"model": fp32 weights, "exp_avg": ..., "exp_avg_sq": ..., "step": ...}, keyed by parameter name."""
+    def _apply(self) -> float: ...
 
     @abstractmethod
-    def load_state(self, state: dict[str, Any]) -> None:
-        """Take over what was read into the result of `state`."""
+    def tensors(self, moment: str | None = None) -> dict[str, Tensor]:
+        """This rank's part of the fp32 weights, or of one Adam moment, as torch.distributed.checkpoint takes it."""
+
+    def state(self) -> State:
+        state: State = {"model": self.tensors(), "updates": optimizers.count_updates(self.optimizer)}
+        if self.portable:
+            return state | {moment: self.tensors(moment) for moment in optimizers.MOMENTS}
+        owner = self.strategy.world.rank if self.strategy.lockstep else 0
+        return state | {f"adamw_8bit_{owner}": dict(optimizers.raw_state(self.optimizer))}
+
+    def load_state(self, read: Callable[[State], None]) -> None:
+        """`read` fills the tensors of a state in place."""
+        state = self.state()
+        read(state)
+        optimizers.set_updates(self.optimizer, int(state["updates"]))
+
+    @abstractmethod
+    def local_weights(self) -> list[Tensor]:
+        """The tensors on this rank from which the next forward pass takes the trained weights."""
 
     @contextmanager
     def whole(self) -> Iterator[Any]:
@@ -69,10 +119,25 @@ class Learner(Runner, ABC):
         yield self.module
 
 
-def make_adamw(module: nn.Module, config: OptimConfig) -> torch.optim.AdamW:
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": config.weight_decay},
-        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW([group for group in groups if group["params"]], betas=config.betas, fused=True)
+class InitialWeights(Runner):
+    """The reference under LoRA: the actor itself, with its adapter as it was at the start swapped in.
+
+    Switching the adapter off instead would give the base model, which is wrong when a run continues an adapter.
+    """
+
+    def __init__(self, actor: Learner) -> None:
+        super().__init__(actor.module, actor.strategy, actor.root)
+        self._actor, self._aside = actor, [weight.clone() for weight in actor.local_weights()]
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for index, weight in enumerate(self._actor.local_weights()):
+            other, self._aside[index] = self._aside[index], weight.clone()
+            weight.copy_(other)

@@ -1,63 +1,105 @@
 """A whole copy of each model on every rank. With one rank, this is plain PyTorch."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from lightrft_like.config import OptimConfig
-from lightrft_like.strategies.base import Learner, Runner, Strategy, make_adamw
+from lightrft_like.strategies import optimizers
+from lightrft_like.strategies.base import Learner, Runner, Strategy
+from lightrft_like.strategies.placement import place
 
 
 class Replicated(Strategy):
+    layout = "whole"
+
     def learner(self, module: nn.Module, optim: OptimConfig) -> Learner:
-        return TorchLearner(module, self, optim)
+        return TorchLearner(self._placed(module), self, optim)
 
     def frozen(self, module: nn.Module) -> Runner:
-        return Runner(module.requires_grad_(False), self)
+        return (_Resting if self.config.offload_reference else Runner)(self._placed(module.requires_grad_(False)), self)
+
+    def _placed(self, module: Any) -> nn.Module:
+        # Autocast would round a frozen projection to the same values at every call.
+        head = module.backbone.model.get_output_embeddings()
+        for part in module.modules():
+            if type(part) is nn.Linear and part is not head and not part.weight.requires_grad:
+                part.weight.data = part.weight.data.to(self.dtype)
+        place(module.modules(), self.world)
+        return module
+
+
+class _Resting(Runner):
+    def __init__(self, module: nn.Module, strategy: Strategy) -> None:
+        super().__init__(module.cpu(), strategy)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        self.module.to(self.strategy.world.device)
+        yield
+        self.module.cpu()
 
 
 class TorchLearner(Learner):
-    def __init__(self, module: nn.Module, strategy: Strategy, config: OptimConfig) -> None:
-        super().__init__(module, strategy)
-        self.config = config
-        self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        self.optimizer = make_adamw(module, config)
+    """The optimizer sees plain local tensors, so the fused and 8-bit kernels serve shards as they do whole weights."""
 
-    def step(self, rate: float) -> float:
-        # A parameter that this update did not reach has a gradient of zero, on any number of ranks.
-        for parameter in self.parameters.values():
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-        self._reduce()
-        norm = float(nn.utils.clip_grad_norm_(self.parameters.values(), self.config.max_grad_norm or math.inf))
+    def __init__(
+        self, module: nn.Module, strategy: Strategy, config: OptimConfig, root: Callable[..., Any] | None = None
+    ) -> None:
+        super().__init__(module, strategy, config, root)
+        self._locals = {name: self._local(parameter) for name, parameter in self.parameters.items()}
+        held = [(local, self.parameters[name].ndim > 1) for name, local in self._locals.items() if local.numel()]
+        self.optimizer = optimizers.make_optimizer(held, config)
+        # Optimizers make their state at the first update, which a critic's warm-up or a resume comes before.
+        optimizers.set_rate(self.optimizer, 0.0)
+        for local, _ in held:
+            local.grad = torch.zeros_like(local)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        optimizers.set_updates(self.optimizer, 0)
+
+    def _local(self, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    def _whole(self, local: Tensor, parameter: Any) -> Tensor:
+        return local
+
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        """Summed over ranks once per update, so that they are free to make different numbers of passes."""
+        if self.strategy.world.size > 1:
+            for work in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
+                work.wait()
+        return nn.utils.get_total_norm(gradients)
+
+    def _apply(self) -> float:
+        gradients = []
+        for name, parameter in self.parameters.items():
+            local = self._locals[name]
+            local.data = self._local(parameter)  # FSDP moves its shards when it first runs
+            # A parameter that this update did not reach has a gradient of zero, on any number of ranks.
+            gradients.append(torch.zeros_like(local) if parameter.grad is None else self._local(parameter.grad))
+            local.grad, parameter.grad = gradients[-1], None
+        norm = self._norm(gradients)
         if math.isfinite(norm):
-            for group in self.optimizer.param_groups:
-                group["lr"] = rate
+            if norm > (self.config.max_grad_norm or math.inf):
+                nn.utils.clip_grads_with_norm_(self._locals.values(), self.config.max_grad_norm or 0, norm)
             self.optimizer.step()
         self.optimizer.zero_grad()
-        return norm
+        return float(norm)
 
-    def _reduce(self) -> None:
-        """Once per update, so ranks are free to make different numbers of passes."""
-        if self.strategy.world.size > 1:
-            for work in [dist.all_reduce(p.grad, async_op=True) for p in self.parameters.values()]:
-                work.wait()
-
-    def state(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"model": {name: p.detach() for name, p in self.parameters.items()}}
+    def tensors(self, moment: str | None = None) -> dict[str, Tensor]:
+        tensors = {}
         for name, parameter in self.parameters.items():
-            moments = self.optimizer.state[parameter]
-            if not moments:  # AdamW makes these at its first update, which a warm-up or a resume comes before
-                moments["step"] = torch.zeros((), device=parameter.device)
-                moments |= {"exp_avg": torch.zeros_like(parameter), "exp_avg_sq": torch.zeros_like(parameter)}
-            for key in ("exp_avg", "exp_avg_sq"):
-                state.setdefault(key, {})[name] = moments[key]
-            state["step"] = moments["step"].cpu().clone()
-        return state
+            local = self._local(parameter)
+            if moment and local.numel():
+                local = self.optimizer.state[self._locals[name]][moment]
+            tensors[name] = self._whole(local, parameter)
+        return tensors
 
-    def load_state(self, state: dict[str, Any]) -> None:
-        for moments in self.optimizer.state.values():  # the tensors themselves were filled in place
-            moments["step"].copy_(state["step"])
+    def local_weights(self) -> list[Tensor]:
+        return [self._local(parameter) for parameter in self.parameters.values()]

@@ -13,11 +13,23 @@ from lightrft_like.config import Config
 from lightrft_like.data.dataset import Dataset, InvalidRow, load_ahead
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.survey import Survey
-from lightrft_like.data.types import Example, Group, Prompt
+from lightrft_like.data.types import Example, Group
 from lightrft_like.distributed import World
-from lightrft_like.errors import UserError
+from lightrft_like.errors import TrainingError, UserError
+from lightrft_like.models.loading import ModelLoader
 from lightrft_like.runs.folder import Record
 from lightrft_like.strategies import Learner, Strategy
+
+_SMALLER_PASS = (
+    "lower strategy.max_tokens_per_batch, set model.gradient_checkpointing, or shard with strategy.name fsdp"
+)
+_REMEDIES = {
+    "load": "shard with strategy.name fsdp, use more ranks, or set strategy.offload or model.lora_rank",
+    "data": "lower the media limits in data.media or model.processor_kwargs",
+    "sample": "lower rollout.cache_gb or strategy.max_tokens_per_batch",
+    "eval": "lower rollout.cache_gb or strategy.max_tokens_per_batch",
+    "reward": "have the reward function work in smaller batches",
+}
 
 
 @dataclass
@@ -34,7 +46,14 @@ class Job:
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
-        yield
+        try:
+            yield
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+                raise TrainingError(
+                    f"out of memory in the {name} phase; {_REMEDIES.get(name, _SMALLER_PASS)}"
+                ) from error
+            raise
         if self.world.device.type == "cuda":
             torch.cuda.synchronize()
         self.seconds[f"{name}_seconds"] = self.seconds.get(f"{name}_seconds", 0.0) + time.perf_counter() - start
@@ -52,7 +71,6 @@ class Job:
 
 class Trainer(ABC):
     rows_per_step: int
-    headline: str  # the evaluation metric
     learners: dict[str, Learner]  # all that a checkpoint holds; "actor" is the result
 
     def __init__(self, job: Job) -> None:
@@ -66,8 +84,8 @@ class Trainer(ABC):
         """Raise UserError if this trainer cannot use the data as a whole."""
 
     @abstractmethod
-    def load(self, samples: Sequence[Prompt]) -> None:
-        """Load the models, now that the input has passed. `samples` are for the probe."""
+    def load(self, models: ModelLoader) -> None:
+        """Load the models, now that the input has passed."""
 
     @abstractmethod
     def step(self, step: int, groups: list[Group]) -> tuple[Record, list[Record]]:
@@ -75,3 +93,7 @@ class Trainer(ABC):
 
     @abstractmethod
     def evaluate(self, step: int, rows: Sequence[int]) -> Record: ...
+
+    @abstractmethod
+    def score(self, evaluation: Record) -> float | None:
+        """Higher is better."""

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 
 from lightrft_like.algorithms.kl import next_kl_coef
 from lightrft_like.algorithms.schedule import rate_factor
@@ -13,11 +14,11 @@ from lightrft_like.experience.credit import assign_credit
 from lightrft_like.experience.dealer import Dealer
 from lightrft_like.experience.maker import ExperienceMaker
 from lightrft_like.models.batching import rollouts_of
-from lightrft_like.models.loading import load_actor, load_critic
+from lightrft_like.models.loading import ModelLoader
 from lightrft_like.rewards.loading import Reward
 from lightrft_like.rewards.scorer import Scorer
 from lightrft_like.runs.folder import Record
-from lightrft_like.strategies import Runner
+from lightrft_like.strategies import InitialWeights, Runner
 from lightrft_like.trainers import summaries
 from lightrft_like.trainers.job import Job, Trainer
 from lightrft_like.trainers.updates import Updater
@@ -27,8 +28,6 @@ _EVAL_ROWS_PER_RANK = 64  # at a time, which bounds the media in memory
 
 
 class OnlineTrainer(Trainer):
-    headline = "eval/reward"
-
     def __init__(self, job: Job, rewards: Sequence[Reward]) -> None:
         super().__init__(job)
         config = job.config
@@ -38,6 +37,7 @@ class OnlineTrainer(Trainer):
         self.engine = NativeEngine(config.rollout, job.pretrained, job.strategy)
         self.maker = ExperienceMaker(config.rollout, self.engine, job.pretrained, config.run.seed)
         self.dealer = Dealer(job.strategy, job.train)
+        self.updater = Updater(config.algorithm, config.rollout, config.optim.aux_loss_coef, self.dealer)
         self.state = {"kl_coef": config.algorithm.kl_coef, "unscored_steps": 0, "constant_steps": {}}
         if config.rollout.top_k or config.rollout.top_p < 1:
             log.warning("With top_k or top_p, samples come from a narrower distribution than the one being trained.")
@@ -48,21 +48,22 @@ class OnlineTrainer(Trainer):
     def check_data(self, role: str, survey: Survey) -> None:
         self.scorer.check_columns(survey.columns, role)
 
-    def load(self, samples: Sequence[Prompt]) -> None:
-        job, strategy = self.job, self.job.strategy
-        source = job.config.model, job.pretrained, samples, job.world.device
-        self.learners = {"actor": strategy.learner(load_actor(*source), self.optim)}
+    def load(self, models: ModelLoader) -> None:
+        strategy = self.job.strategy
+        self.learners = {"actor": strategy.learner(models.actor(strategy.dtype), self.optim)}
         if self.algorithm.has_critic:
-            self.learners["critic"] = strategy.learner(load_critic(*source), self.optim)
-        self.reference = strategy.frozen(load_actor(*source, "reference")) if self.algorithm.kl_coef else None
-        self.updater = Updater(self.algorithm, self.rollout, self.dealer)
+            self.learners["critic"] = strategy.learner(models.critic(strategy.dtype), self.optim)
+        self.reference: Runner | None = None
+        if self.algorithm.kl_coef:
+            lora = self.job.config.model.uses_lora
+            self.reference = InitialWeights(self.learners["actor"]) if lora else strategy.frozen(models.actor())
 
     def step(self, step: int, groups: list[Group]) -> tuple[Record, list[Record]]:
         job, kl_coef = self.job, self.state["kl_coef"]
         with job.phase("sample"), self.engine.awake(self.learners["actor"]):
-            self.maker.sample(groups, step)
+            job.world.unless_stopped(lambda: self.maker.sample(groups, step))
         with job.phase("reward"):
-            logged = job.world.gather(self.scorer.score(groups, step, job.last_step))
+            logged = job.world.gather(self._reward(groups, step))
         everyone = self.dealer.share(groups)
         record = summaries.of_samples(everyone, logged)
         summaries.watch_rewards(everyone, self.state)
@@ -74,6 +75,9 @@ class OnlineTrainer(Trainer):
         if record["kl"] is not None and step > self.algorithm.critic_warmup_steps:
             self.state["kl_coef"] = next_kl_coef(kl_coef, record["kl"], len(rollouts_of(everyone)), self.algorithm)
         return record, summaries.trajectories(step, groups)
+
+    def _reward(self, groups: list[Group], step: int) -> dict[str, list[float]]:
+        return self.job.world.unless_stopped(lambda: self.scorer.score(groups, step, self.job.last_step))
 
     def _annotate(self, groups: list[Group]) -> None:
         def logprobs(name: str, model: Runner) -> None:
@@ -104,9 +108,12 @@ class OnlineTrainer(Trainer):
         size = _EVAL_ROWS_PER_RANK * job.world.size
         for groups, _ in job.groups(job.eval, (rows[start : start + size] for start in range(0, len(rows), size))):
             with self.engine.awake(self.learners["actor"]):
-                self.maker.sample_once(groups)
-            logged.append(self.scorer.score(groups, step, job.last_step))
+                job.world.unless_stopped(partial(self.maker.sample_once, groups))
+            logged.append(self._reward(groups, step))
             scored += [Group(Prompt([]), group.rollouts, group.row) for group in groups]
         everyone = sorted(job.world.concatenate(scored), key=lambda group: group.row)
         record = summaries.of_samples(everyone, job.world.concatenate(logged)) | {"count": len(everyone)}
         return {f"eval/{name}": value for name, value in record.items()}
+
+    def score(self, evaluation: Record) -> float | None:
+        return evaluation["eval/reward"]

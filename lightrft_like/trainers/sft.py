@@ -5,25 +5,22 @@ from collections.abc import Sequence
 import torch
 
 from lightrft_like.algorithms.schedule import rate_factor
-from lightrft_like.data.types import Group, Prompt
+from lightrft_like.data.types import Group
 from lightrft_like.experience.dealer import Dealer
 from lightrft_like.models.batching import rollouts_of
-from lightrft_like.models.loading import load_actor
+from lightrft_like.models.loading import ModelLoader
 from lightrft_like.runs.folder import Record
 from lightrft_like.trainers.job import Job, Trainer
 
 
 class SupervisedTrainer(Trainer):
-    headline = "eval/loss"
-
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.rows_per_step = job.config.data.rows_per_step
 
-    def load(self, samples: Sequence[Prompt]) -> None:
-        job = self.job
-        actor = load_actor(job.config.model, job.pretrained, samples, job.world.device)
-        self.learners = {"actor": job.strategy.learner(actor, job.config.optim)}
+    def load(self, models: ModelLoader) -> None:
+        strategy = self.job.strategy
+        self.learners = {"actor": strategy.learner(models.actor(strategy.dtype), self.job.config.optim)}
 
     def step(self, step: int, groups: list[Group]) -> tuple[Record, list[Record]]:
         job, optim = self.job, self.job.config.optim
@@ -43,14 +40,17 @@ class SupervisedTrainer(Trainer):
         )
         return {"eval/loss": sum(totals) / sum(counts) if sum(counts) else None}
 
+    def score(self, evaluation: Record) -> float | None:
+        return None if evaluation["eval/loss"] is None else -evaluation["eval/loss"]
+
     def _pass(self, dealer: Dealer, own: list[Group]) -> tuple[float, int]:
-        """The summed loss and the token count of all ranks."""
+        """The summed cross-entropy and the token count of all ranks."""
         actor, groups = self.learners["actor"], dealer.share(own)
-        tokens = sum(rollout.trained for rollout in rollouts_of(groups))
+        tokens, aux_coef = sum(rollout.trained for rollout in rollouts_of(groups)), self.job.config.optim.aux_loss_coef
         total = 0.0
         for batch in dealer.batches(actor, groups):
-            loss = -actor(batch)[0].sum()
+            logprobs, _, imbalance = actor(batch, 1.0, aux_coef > 0)
             if torch.is_grad_enabled():
-                actor.backward(loss / tokens)
-            total += loss.item()
-        return dealer.world.sum({"loss": total})["loss"], tokens
+                actor.backward(-logprobs.sum() / tokens + aux_coef * imbalance / len(groups))
+            total -= logprobs.sum().item()
+        return dealer.sum({"loss": total})["loss"], tokens

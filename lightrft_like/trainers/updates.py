@@ -21,15 +21,16 @@ _GAP_LIMITS = {torch.float32: 0.02, torch.bfloat16: 0.2}
 
 
 class Updater:
-    def __init__(self, algorithm: AlgorithmConfig, rollout: RolloutConfig, dealer: Dealer) -> None:
+    def __init__(self, algorithm: AlgorithmConfig, rollout: RolloutConfig, aux_coef: float, dealer: Dealer) -> None:
         self.algorithm, self.temperature, self.dealer, self.world = algorithm, rollout.temperature, dealer, dealer.world
+        self.aux_coef = aux_coef
         self.max_gap = rollout.max_logprob_gap or _GAP_LIMITS[dealer.strategy.dtype]
         self._sums: dict[str, float] = defaultdict(float)  # over the step's updates and all ranks
 
     def update_actor(self, actor: Learner, groups: list[Group], rate: float | None, kl_coef: float) -> None:
         """Without a `rate`, as in the critic's warm-up, the actor is only measured."""
         weights = self._weights(groups)
-        if not (kl_coef and self.algorithm.kl_in == "loss"):
+        if not self.aux_coef and not (kl_coef and self.algorithm.kl_in == "loss"):
             # A sample without advantage adds nothing to the gradient, and it has already counted in the weights.
             # If that goes for all, one still runs, so that the engine is checked on every step.
             first = groups[0].rollouts[0]
@@ -42,7 +43,7 @@ class Updater:
                 figures = self._actor_figures(actor, batch, weights, kl_coef)
             if rate is not None:
                 actor.backward(figures["loss"])
-            sums = {name: sums.get(name, 0) + value.detach() for name, value in figures.items()}
+            sums |= {name: sums.get(name, 0) + value.detach() for name, value in figures.items()}
         totals = self._add(sums)
         self._check_gap(totals["logprob_gap"] / totals["tokens"])
         self._sums["grad_norm"] += 0.0 if rate is None else actor.step(rate)
@@ -51,7 +52,7 @@ class Updater:
     def _actor_figures(
         self, actor: Learner, batch: MicroBatch, weights: Mapping[Rollout, float], kl_coef: float
     ) -> dict[str, Tensor]:
-        logprobs, entropy = actor(batch, self.temperature)
+        logprobs, entropy, imbalance = actor(batch, self.temperature, self.aux_coef > 0)
         arrays = self._arrays(batch, weights)
         old = arrays.get("old_logprobs", logprobs.detach())
         losses, clipped = policy_loss(logprobs, old, arrays["advantages"], self.algorithm.clip)
@@ -66,7 +67,11 @@ class Updater:
             figures["kl"] = estimate_kl(old, reference, estimator).sum()
             if self.algorithm.kl_in == "loss":
                 losses = losses + kl_coef * estimate_kl(logprobs, reference, estimator)
-        return figures | {"loss": (losses * arrays["weights"]).sum()}
+        figures["loss"] = (losses * arrays["weights"]).sum()
+        if self.aux_coef:
+            figures["aux_loss"] = imbalance / len(weights)
+            figures["loss"] = figures["loss"] + self.aux_coef * figures["aux_loss"]
+        return figures
 
     def update_critic(self, critic: Learner, groups: list[Group], rate: float) -> None:
         groups = select(groups, lambda rollout: rollout.reward is not None)
@@ -89,7 +94,7 @@ class Updater:
         record: Record = {"kl": None}
         for count, names in (
             ("tokens", ("kl", "entropy", "clip_fraction", "logprob_gap")),
-            ("updates", ("loss", "grad_norm")),
+            ("updates", ("loss", "aux_loss", "grad_norm")),
             ("critic_updates", ("value_loss", "critic_grad_norm")),
         ):
             record |= {name: sums[name] / sums[count] for name in names if name in sums}
@@ -110,7 +115,7 @@ class Updater:
         return arrays
 
     def _add(self, sums: Mapping[str, Tensor]) -> dict[str, float]:
-        totals = self.world.sum({name: float(value) for name, value in sums.items()})
+        totals = self.dealer.sum({name: float(value) for name, value in sums.items()})
         for name, value in totals.items():
             self._sums[name] += value
         return totals

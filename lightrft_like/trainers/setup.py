@@ -1,0 +1,88 @@
+"""From a configuration to a Job, and the run from start to end."""
+
+import ctypes
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from lightrft_like.config import Config
+from lightrft_like.data.dataset import Dataset
+from lightrft_like.data.encoding import Encoder
+from lightrft_like.data.pretrained import Pretrained
+from lightrft_like.distributed import World, join
+from lightrft_like.errors import UserError
+from lightrft_like.models.loading import empty_model
+from lightrft_like.runs.folder import Record, RunFolder, read_records
+from lightrft_like.runs.progress import messages_shown
+from lightrft_like.strategies import Footprint, make_strategy
+from lightrft_like.trainers.job import Job, Trainer
+from lightrft_like.trainers.loop import Loop
+
+_ADAPTER_SHARE = 0.02  # of a model's parameters, generously
+
+
+@dataclass(frozen=True)
+class Result:
+    output_dir: Path
+    model_dir: Path
+    metrics: list[Record]  # the lines of metrics.jsonl
+
+
+def run(make_trainer: Callable[[Job], Trainer], config: Config, data: Any, eval_data: Any, supervised: bool) -> Result:
+    folder = RunFolder(Path(config.run.output_dir).expanduser())
+    _keep_freed_memory()
+    with join(config.strategy.timeout_minutes) as world, messages_shown(world.is_main):
+        try:
+            world.on_main(lambda: folder.claim(config))
+            Loop(make_trainer(_make_job(config, world, data, eval_data, supervised)), folder).run()
+            return Result(folder.path, folder.model, world.on_main(lambda: read_records(folder.metrics)))
+        finally:
+            folder.release()
+
+
+def _make_job(config: Config, world: World, data: Any, eval_data: Any, supervised: bool) -> Job:
+    if data is None and not config.data.train:
+        raise UserError("data.train is required")
+    transformers.set_seed(config.run.seed % 2**32)
+    pretrained = Pretrained(config.model)
+    if config.optim.aux_loss_coef and not getattr(pretrained.config.get_text_config(), "num_experts_per_tok", None):
+        raise UserError("optim.aux_loss_coef has no effect: this model has no experts")
+    limit = _prompt_limit(config, pretrained.context, 0 if supervised else config.rollout.max_new_tokens)
+    encoder = Encoder(pretrained, config.data)
+    train, held_out = (Dataset(*given, encoder, supervised, limit) for given in (("train", data), ("eval", eval_data)))
+    shardable = world.size > 1 and not config.model.load_in_4bit
+    footprint = _footprint(config, pretrained, supervised) if shardable else None
+    strategy = make_strategy(config.strategy, config.model.precision, world, footprint)
+    return Job(config, world, strategy, pretrained, train, held_out)
+
+
+def _prompt_limit(config: Config, context: int | None, new_tokens: int) -> int | None:
+    wanted = config.data.max_prompt_tokens
+    if context is None:
+        return wanted
+    if new_tokens >= context:
+        raise UserError(f"rollout.max_new_tokens: {new_tokens} leaves no room in the model's context of {context}")
+    if wanted and wanted + new_tokens > context:
+        raise UserError(f"data.max_prompt_tokens: the model's context of {context} allows {context - new_tokens}")
+    return wanted or context - new_tokens
+
+
+def _footprint(config: Config, pretrained: Pretrained, supervised: bool) -> Footprint:
+    size = empty_model(config.model, pretrained).num_parameters()
+    learners = size * (2 if config.algorithm.has_critic else 1)
+    if config.model.uses_lora:
+        return Footprint(int(learners * _ADAPTER_SHARE), learners, config.optim.optimizer)
+    return Footprint(learners, size if config.algorithm.kl_coef and not supervised else 0, config.optim.optimizer)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel at once, and every new activation then pays for its page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 * 2**20)
+        libc.mallopt(trim_threshold, 2**31 - 1)
