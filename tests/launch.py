@@ -38,7 +38,9 @@ def free_port():
 def start(ranks, *arguments, port=None, node=(0, 1), **options):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--node-rank={node[0]}"]
     command += [f"--nnodes={node[1]}", "--master-addr=127.0.0.1", f"--master-port={port or free_port()}"]
-    return subprocess.Popen([*command, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+    return subprocess.Popen(
+        [*command, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    )
 
 
 def finish(process, timeout=900):
@@ -72,7 +74,9 @@ def stored(folder, prefix=""):
     """The tensors of a run's latest checkpoint."""
     reader = dcp.FileSystemReader(list_checkpoints(Path(folder, "checkpoints"))[-1])
     entries = reader.read_metadata().state_dict_metadata.items()
-    tensors = {key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in entries if key.startswith(prefix)}
+    tensors = {
+        key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in entries if key.startswith(prefix)
+    }
     dcp.load(tensors, storage_reader=reader, no_dist=True)
     return dict(sorted(tensors.items()))
 

@@ -208,5 +208,5 @@ def test_processor_settings_take_effect_and_are_saved(media_model, tmp_path):
 def test_a_template_that_loses_the_media_is_refused(media_model):
     dataset = dataset_of(media_model("llava"), [{"prompt": "?", "image": make_media("image", 0)}])
     dataset.encoder.processor.chat_template = "{{ messages[0].content[-1].text }}"
-    with pytest.raises(UserError, match="row 1.*template"):
+    with pytest.raises(UserError, match=r"row 1.*template"):
         surveyed(dataset)

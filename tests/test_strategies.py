@@ -104,10 +104,12 @@ def assert_same_run(folder, expected, tolerance=1e-5):
     samples = [[(s["row"], s["completion_ids"]) for s in trajectories(run)] for run in (folder, expected)]
     assert samples[0] == samples[1]
     for line, other in zip(untimed(folder), untimed(expected), strict=True):
-        assert line == pytest.approx(other, rel=1e-4, abs=1e-5)
+        assert line == {k: v if v is None else pytest.approx(v, rel=1e-4, abs=1e-5) for k, v in other.items()}
 
 
-@pytest.mark.parametrize(("ranks", "strategy", "job"), [*QUICK, *(pytest.param(*c, marks=pytest.mark.full) for c in FULL)])
+@pytest.mark.parametrize(
+    ("ranks", "strategy", "job"), [*QUICK, *(pytest.param(*c, marks=pytest.mark.full) for c in FULL)]
+)
 def test_gradients_equal_one_process(launched, alone, case_of, ranks, strategy, job):
     failure, folder = launched(ranks, (ranks, strategy, job) in FULL), case_of.root / f"{ranks}-{strategy}-{job}"
     assert (folder / "model").exists(), failure

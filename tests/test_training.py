@@ -101,7 +101,7 @@ def test_loss_and_gradient_equal_trl_on_one_batch(llama, tmp_path, gradients):
         model=llama,
         reward_funcs=low_ids,
         train_dataset=datasets.Dataset.from_list(ROWS[:2]),
-        rollout_func=lambda *_: {key: [s[key] for s in samples] for key in ("prompt_ids", "completion_ids", "logprobs")},
+        rollout_func=lambda *_: {k: [s[k] for s in samples] for k in ("prompt_ids", "completion_ids", "logprobs")},
         callbacks=[KeepGradient()],
         args=trl.GRPOConfig(
             output_dir=tmp_path / "trl", use_cpu=True, bf16=False, max_steps=1, num_generations=4, beta=0.04,

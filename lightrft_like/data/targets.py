@@ -42,7 +42,7 @@ def _spans(encoder: Encoder, example: Example, text: str, ids: list[int], ends: 
         if message["role"] != "assistant" or message.get("weight") == 0:
             continue
         before = encoder.render(example, example.messages[:index]) if index else ""
-        begin = len(os.path.commonprefix([before, text]))
+        begin = len(os.path.commonprefix([before, text]))  # noqa: RUF071 - these are not paths
         found, visible = _locate(encoder.content(message), text, begin)
         if found < 0:
             raise RowError("the chat template rewrites an assistant turn, so its tokens cannot be marked")

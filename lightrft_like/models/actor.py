@@ -17,7 +17,7 @@ class Actor(nn.Module):
     def forward(
         self, batch: MicroBatch, temperature: float = 1.0, with_imbalance: bool = False
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Log-probs and entropies, each [trained tokens] in the order of the batch's rollouts, and the experts' loss."""
+        """Log-probs and entropies, each [trained tokens] in the order of the rollouts, and the experts' loss."""
         found, head = self.backbone(batch, with_imbalance), self.backbone.model.get_output_embeddings()
         logprobs, entropy = token_logprobs(found.states, head.weight, head.bias, found.targets, self.shape, temperature)
         return found.whole(logprobs), found.whole(entropy), found.imbalance

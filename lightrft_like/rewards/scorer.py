@@ -87,7 +87,7 @@ class Scorer:
         return reward.function(**arguments)
 
     def _awaited(self, results: list[Any]) -> list[Any]:
-        """Async rewards run together, on one lasting loop: their clients are bound to it, and a notebook has its own."""
+        """Async rewards run together, on one lasting loop: their clients bind to it, and a notebook has its own."""
         if not any(map(inspect.isawaitable, results)):
             return results
         if self._loop is None:

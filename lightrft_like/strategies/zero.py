@@ -98,6 +98,8 @@ class _ZeroLearner(Learner):
         for name, tensor in trained.items():
             self._set(name, None, from_rank(0, tensor, self.world))
         self._idle_update()
+        if not self._partitioned:  # it links parameters to their moments when only the first group has any
+            self.engine.optimizer._relink_hp_params_optimizer_state()
         optimizers.set_updates(self.optimizer, 0)
 
     def _build_shell(self, module: nn.Module, strategy: Zero, settings: dict[str, Any]) -> Shell:

@@ -15,7 +15,7 @@ from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.survey import Survey
 from lightrft_like.data.types import Example, Group
 from lightrft_like.distributed import World
-from lightrft_like.errors import TrainingError, UserError
+from lightrft_like.errors import TrainingError
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.runs.folder import Record
 from lightrft_like.strategies import Learner, Strategy
@@ -65,7 +65,7 @@ class Job:
         for loaded in load_ahead(dataset, shares):
             errors = self.world.concatenate([str(item) for item in loaded if isinstance(item, InvalidRow)])
             if errors and not dataset.config.drop_invalid:
-                raise UserError(f"{errors[0]}\nMend it or set data.drop_invalid; the same command then resumes.")
+                raise InvalidRow(f"{errors[0]}\nMend it or set data.drop_invalid; the same command then resumes.")
             yield [item for item in loaded if isinstance(item, Group)], errors
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lightrft_like.data.dataset import InvalidRow
 from lightrft_like.data.order import Order
 from lightrft_like.data.survey import survey
 from lightrft_like.data.types import Group
@@ -63,7 +64,7 @@ class Loop:
                 for _, position in self._spans():
                     self._step(position, batches)
                     self._conclude(display)
-            except Interrupted:
+            except (Interrupted, InvalidRow):  # all ranks raise these together, with no update half made
                 self._save()
                 log.warning("Stopped after step %d. The same command resumes from there.", state["step"])
                 raise

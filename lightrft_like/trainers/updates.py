@@ -124,6 +124,6 @@ class Updater:
         if gap > self.max_gap:
             raise TrainingError(
                 f"the engine's log-probs differ from the trainer's by {gap:.3g} on average, and "
-                f"rollout.max_logprob_gap is {self.max_gap:g}, so the samples do not come from the model being trained. "
+                f"rollout.max_logprob_gap is {self.max_gap:g}, so the samples do not come from the trained model. "
                 "No update was made. Try model.attention plain, or model.precision fp32."
             )

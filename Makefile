@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+# GSM8K's train.jsonl, or its hub id.
+GSM8K ?= $(firstword $(wildcard ../shared/data/gsm8k/train.jsonl) openai/gsm8k)
+FLOOR := .venv/transformers-floor
+
+.PHONY: install demo test test-full test-floor lint bench
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml requirements.txt constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/python examples/demo/demo.py
+
+test: install
+	$(BIN)/python -m pytest -q
+
+test-full: test-floor
+	$(BIN)/python -m pytest -q -m ''
+
+# The comparisons with stock transformers again, on the oldest release that is supported.
+test-floor: install
+	test -d $(FLOOR) || $(BIN)/python -m pip install --no-deps --target $(FLOOR) transformers==5.17.0 'huggingface-hub<2'
+	PYTHONPATH=$(FLOOR) $(BIN)/python -m pytest -q tests/test_models.py tests/test_engine.py tests/test_media_models.py
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: install
+	$(BIN)/python benchmarks/compare.py --gsm8k $(GSM8K) $(WORKLOADS)
