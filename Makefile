@@ -25,8 +25,9 @@ test-full: test-floor
 
 # The comparisons with stock transformers again, on the oldest release that is supported.
 test-floor: install
-	test -d $(FLOOR) || $(BIN)/python -m pip install --no-deps --target $(FLOOR) transformers==5.17.0 'huggingface-hub<2'
-	PYTHONPATH=$(FLOOR) $(BIN)/python -m pytest -q tests/test_models.py tests/test_engine.py tests/test_media_models.py
+	test -d $(FLOOR) || $(BIN)/python -m pip install --target $(FLOOR) transformers==5.17.0
+	PYTHONPATH=$(FLOOR) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q \
+		tests/test_models.py tests/test_engine.py tests/test_media_models.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -21,12 +21,17 @@ DATA = {
     "text": ROWS,
     # On two ranks, the first has an image and a video and the second has text; then the reverse; then neither.
     "media": [
-        {"prompt": "<image>a<video>?", "image": tiny_media.make_media("image", 0), "video": tiny_media.make_media("video", 0), "answer": "12"},
+        {
+            "prompt": "<image>a<video>?",
+            "image": tiny_media.make_media("image", 0),
+            "video": tiny_media.make_media("video", 0),
+            "answer": "12",
+        },
         *ROWS[:2],
         {"prompt": "what?", "image": tiny_media.make_media("image", 1), "answer": "3"},
         *ROWS[2:4],
     ],
-}  # fmt: skip
+}
 
 
 def free_port():

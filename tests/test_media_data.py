@@ -99,13 +99,36 @@ def test_numbered_markers_choose_their_image(omni):
 @pytest.mark.parametrize(
     ("row", "text", "answer"),
     [
-        ({"question": "q<image1><image2>", "options": ["x"], "answer": "A", "level": 1, "subject": "s", "image": "a.jpg"}, "q<image>\n(A) x", "A"),
+        (
+            {
+                "question": "q<image1><image2>",
+                "options": ["x"],
+                "answer": "A",
+                "level": 1,
+                "subject": "s",
+                "image": "a.jpg",
+            },
+            "q<image>\n(A) x",
+            "A",
+        ),
         ({"audio_id": "./a.wav", "question": "q", "choices": ["x"], "answer": "x"}, "<audio>q\n(A) x", "x"),
-        ({"prompt": parts({"type": "audio", "audio_url": "a.wav"}), "audio_path": "a.wav", "reference": "x"}, "<audio>q", "x"),
-        ({"prompt": [{"role": "user", "content": "<image>q"}], "images": [{"bytes": b"x"}], "reward_model": {"ground_truth": "3"}}, "<image>q", "3"),
+        (
+            {"prompt": parts({"type": "audio", "audio_url": "a.wav"}), "audio_path": "a.wav", "reference": "x"},
+            "<audio>q",
+            "x",
+        ),
+        (
+            {
+                "prompt": [{"role": "user", "content": "<image>q"}],
+                "images": [{"bytes": b"x"}],
+                "reward_model": {"ground_truth": "3"},
+            },
+            "<image>q",
+            "3",
+        ),
     ],
     ids=["math-vision", "mmau", "avqa", "geo3k"],
-)  # fmt: skip
+)
 def test_layouts(omni, row, text, answer):
     example = dataset_of(omni, [row]).example(0)
     assert "".join(part.get("text", f"<{part['type']}>") for part in example.messages[0]["content"]) == text

@@ -49,7 +49,7 @@ class Stock:
         if "videos" in row:
             timing = {"total_num_frames": 4, "fps": 2.0, "duration": 2.0, "frames_indices": [0, 1, 2, 3]}
             media |= {
-                "videos": row["videos"],
+                "videos": [row["videos"]],
                 "video_metadata": [timing] * len(row["videos"]),
                 "do_sample_frames": False,
             }

@@ -18,8 +18,12 @@ STRATEGIES = {
     "ddp-resting": {"strategy__name": "ddp", "strategy__offload_reference": True},
     "fsdp-resting": {"strategy__name": "fsdp", "strategy__offload_reference": True},
     "hybrid": {"strategy__name": "fsdp", "strategy__shard_ranks": 2},
-    **{f"{name}-sp{n}": {"strategy__name": name, "strategy__sequence_parallel": n} for name in ("ddp", "fsdp", "deepspeed") for n in (2, 3)},
-}  # fmt: skip
+    **{
+        f"{name}-sp{n}": {"strategy__name": name, "strategy__sequence_parallel": n}
+        for name in ("ddp", "fsdp", "deepspeed")
+        for n in (2, 3)
+    },
+}
 MAIN = ["ddp", "fsdp", "zero1", "zero2", "zero3"]
 # With beta1 = 0 and no clipping, the first moment in a checkpoint is the last update's raw gradient.
 RAW = {"optim__betas": [0, 0.999], "optim__max_grad_norm": None, "optim__learning_rate": 1e-4, "run__keep_best": False}
@@ -35,13 +39,19 @@ JOBS = {
     "grpo-media": ("qwen3-vl", UNEVEN | MEDIA),
     "ppo-media": ("qwen2.5-vl", UNEVEN | MEDIA | PPO | {"run__max_steps": 3}),
     "sft-media": ("qwen3-vl", SFT | MEDIA | {"run__max_steps": 1}),
-    "frozen-towers": ("qwen2.5-vl", UNEVEN | MEDIA | {"model__freeze_towers": True, "model__gradient_checkpointing": True}),
-    "idle-ranks": ("llama-tied", {"rollout__prompts_per_step": 1, "rollout__group_size": 2, "optim__updates_per_step": 2}),
+    "frozen-towers": (
+        "qwen2.5-vl",
+        UNEVEN | MEDIA | {"model__freeze_towers": True, "model__gradient_checkpointing": True},
+    ),
+    "idle-ranks": (
+        "llama-tied",
+        {"rollout__prompts_per_step": 1, "rollout__group_size": 2, "optim__updates_per_step": 2},
+    ),
     "lora": ("qwen2.5-vl", UNEVEN | MEDIA | {"model__lora_rank": 3, "optim__ema_decay": 0.5, "algorithm__kl_coef": 5}),
     "experts": ("gpt-oss-sinks", UNEVEN | {"optim__aux_loss_coef": 0.5, "model__gradient_checkpointing": True}),
     "recurrent": ("lfm2-hybrid", UNEVEN),
     "clipped": ("llama-tied", {"optim__max_grad_norm": 0.01, "optim__weight_decay": 0.1, "poisoned": [1]}),
-}  # fmt: skip
+}
 CORE = ["grpo", "ppo", "sft", "grpo-media", "ppo-media", "sft-media"]
 QUICK = [
     *itertools.product([2], MAIN, ["grpo-media", "ppo", "sft"]),
@@ -54,9 +64,14 @@ FULL = [
     *itertools.product([3], MAIN, [job for job in JOBS if job not in CORE]),
     *itertools.product([2], ["fsdp-offload", "zero2-offload", "zero3-offload"], ["ppo-media", "lora", "clipped"]),
     *itertools.product([2], ["ddp-resting", "fsdp-resting"], ["grpo"]),
-    *((n, f"{name}-sp{n}", job) for n in (2, 3) for name in ("ddp", "fsdp", "deepspeed") for job in ["ppo", "sft", "grpo-media", "experts"]),
+    *(
+        (n, f"{name}-sp{n}", job)
+        for n in (2, 3)
+        for name in ("ddp", "fsdp", "deepspeed")
+        for job in ["ppo", "sft", "grpo-media", "experts"]
+    ),
     *itertools.product([4], ["hybrid", "fsdp-sp2"], ["ppo-media", "clipped"]),
-]  # fmt: skip
+]
 FULL = [case for case in FULL if case not in QUICK]
 
 

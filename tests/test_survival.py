@@ -134,7 +134,7 @@ def test_two_nodes_train_together_and_a_signal_to_one_saves_both(llama, tmp_path
     nodes = two_nodes(tmp_path, [case], MISHAP="hang", MARKER=str(tmp_path / "hanging"))
     wait_for((tmp_path / "hanging").exists, nodes[0])
     nodes[1].terminate()
-    assert "Stopped after step 1" in [finish(node, 60) for node in nodes][0]
+    assert "".join(finish(node, 60) for node in nodes).count("Stopped after step 1") == 1
     assert os.listdir(tmp_path / "job/checkpoints") == ["step-000001"]
     nodes = two_nodes(tmp_path, [case])
     assert [(finish(node), node.returncode)[1] for node in nodes] == [0, 0]

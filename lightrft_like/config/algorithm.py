@@ -46,9 +46,9 @@ class AlgorithmConfig(Section):
     """Adapt `kl_coef` so that the logged `kl` (nats per token) approaches this."""
     kl_horizon: PositiveInt = 10_000
     """The adaptive coefficient moves by at most 20% per this many samples."""
-    gamma: float = Field(1.0, ge=0, le=1)
+    gamma: float = Field(default=1.0, ge=0, le=1)
     """GAE's discount."""
-    gae_lambda: float = Field(0.95, ge=0, le=1)
+    gae_lambda: float = Field(default=0.95, ge=0, le=1)
     """GAE's trade between bias (0) and variance (1)."""
     value_clip: PositiveFloat | None = 0.2
     """How far a value may move from its rollout-time estimate; null for no clipping."""

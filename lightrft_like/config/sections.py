@@ -93,7 +93,7 @@ class MediaConfig(Section):
     """A longer video is refused."""
     video_fps: PositiveFloat = 2.0
     """Frames taken per second of video."""
-    video_max_frames: int = Field(32, ge=2)
+    video_max_frames: int = Field(default=32, ge=2)
     """Frames are spread evenly over a video that would give more than this."""
     video_max_pixels: PositiveInt = 262_144
     """Larger frames are scaled down to this area as they are decoded."""
@@ -154,7 +154,7 @@ class RolloutConfig(Section):
     """Applies to sampling and to every log-prob in the loss."""
     top_k: NonNegativeInt = 0
     """Sample among the k likeliest tokens; 0 for all."""
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     """Sample among the likeliest tokens that make up this mass."""
     stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed)] = ()
     """Strings that end a response. They stay part of it."""
@@ -189,14 +189,14 @@ class OptimConfig(Section):
     """Passes over each rollout."""
     aux_loss_coef: NonNegativeFloat = 0.0
     """Weight of the actor's load-balancing loss, for mixture-of-experts models."""
-    ema_decay: float | None = Field(None, gt=0, lt=1)
+    ema_decay: float | None = Field(default=None, gt=0, lt=1)
     """Keep a moving average of the actor, which retains this share at each step, and save it as model-ema/."""
 
 
 class StrategyConfig(Section):
     name: Literal["auto", "ddp", "fsdp", "deepspeed"] = "auto"
     """`auto` is `ddp` if whole models fit in half of a rank's memory, and otherwise `fsdp`."""
-    zero_stage: int = Field(3, ge=1, le=3)
+    zero_stage: int = Field(default=3, ge=1, le=3)
     """For `deepspeed`: shard the optimizer state (1), the gradients too (2), and the weights too (3)."""
     shard_ranks: PositiveInt | None = None
     """For `fsdp`: shard within groups of this many ranks, such as a node, and replicate across them."""

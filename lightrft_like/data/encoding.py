@@ -77,8 +77,10 @@ class Encoder:
 
     def apply_template(self, messages: list[Message], reply: bool, tools: Any = None) -> str:
         owner = self.processor if self.processor.chat_template else self.tokenizer
+        # Unused without tokenising, but SmolVLM's processor warns on every call that lacks them (transformers 5.17).
+        quiet = {} if owner is self.tokenizer else {"processor_kwargs": {"padding": False}}
         try:
-            return owner.apply_chat_template(messages, tools=tools, add_generation_prompt=reply, tokenize=False)
+            return owner.apply_chat_template(messages, tools=tools, add_generation_prompt=reply, tokenize=False, **quiet)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise RowError(f"the model's chat template refuses it: {first_line(error)}") from error
 
@@ -108,12 +110,13 @@ class Encoder:
         return Prompt(outputs.pop("input_ids")[0].tolist(), text, outputs, numbers // _NUMBERS_PER_PATCH)
 
     def _decode(self, media: list[Media]) -> dict[str, Any]:
-        limits, inputs = self.config.media, {}
+        limits = self.config.media
+        inputs: dict[str, Any] = {}
         if images := [decode_image(item, limits) for item in media if item.kind == "image"]:
             inputs["images"] = [images]
         if videos := [decode_video(item, limits) for item in media if item.kind == "video"]:
             frames, metadata = map(list, zip(*videos, strict=True))
-            inputs |= {"videos": frames, "video_metadata": metadata, "do_sample_frames": False}
+            inputs |= {"videos": [frames], "video_metadata": [metadata], "do_sample_frames": False}
         if clips := [item for item in media if item.kind == "audio"]:
             extractor = self.pretrained.preprocessors["audio"]
             rate = extractor.sampling_rate

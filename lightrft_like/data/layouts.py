@@ -76,7 +76,7 @@ class Layouts:
         """The first of a role's columns that holds something, and its name."""
         names: tuple[str, ...] = _NAMES[role]
         if role in self.config.columns:
-            mapped = self.config.columns[role]  # type: ignore[index]
+            mapped = self.config.columns[role]
             names = (mapped.strip().lower(),) if mapped else ()
         for name in names:
             value = row.get(name)

@@ -147,7 +147,7 @@ def _measure_media(
     for kind, counts in items.items():
         costs = [expansion(index) / counts[index] for index in islice(sound_rows(kind, -1), _MEASURED)]
         estimate += _MARGIN * max(costs, default=0) * counts
-    for index in np.flatnonzero((estimate > (dataset.limit or np.inf)) & found.usable):
+    for index in np.flatnonzero((estimate > (dataset.limit or np.inf)) & found.usable).tolist():
         if len(found.errors) > _SHOWN and not dataset.config.drop_invalid:
             break
         expansion(index)

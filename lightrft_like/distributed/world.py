@@ -111,4 +111,4 @@ def _start_process_group(device: torch.device, **options: Any) -> None:
     """It lasts as long as the process, so that a script can train several times."""
     if not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", **options)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)

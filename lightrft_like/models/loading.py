@@ -107,7 +107,7 @@ def empty_model(config: ModelConfig, pretrained: Pretrained) -> Any:
         return kind._from_config(settings, **options)
 
 
-def _to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+def _to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
     return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
