@@ -1,9 +1,10 @@
 """The Python entry points. The trainers, and torch with them, are imported once the input has passed."""
 
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from lightrft_like.config import ConfigLike, load_config
+from lightrft_like.config import Config, ConfigLike, load_config
 from lightrft_like.rewards.loading import RewardLike, resolve
 
 if TYPE_CHECKING:
@@ -21,10 +22,10 @@ def train(
     `rewards` replaces the configuration's list; an entry is a function, a name, or {"name": ..., "weight": ...}.
     `data` and `eval_data` replace its sources; each is a list of rows, a `datasets` object or a path.
     """
-    settings = load_config(config)
+    settings, data, eval_data = _with_data(config, data, eval_data)
     functions = resolve(settings.rewards if rewards is None else rewards)
     settings = settings.model_copy(update={"rewards": tuple(reward.config for reward in functions)})
-    settings.check_for("train")
+    settings.check_for("train", eval_data is not None)
 
     from lightrft_like.trainers.ppo import OnlineTrainer
     from lightrft_like.trainers.setup import run
@@ -34,10 +35,19 @@ def train(
 
 def sft(config: ConfigLike, data: Any = None, eval_data: Any = None) -> "Result":
     """Run supervised fine-tuning, or resume it. The arguments are those of `train`."""
-    settings = load_config(config)
-    settings.check_for("sft")
+    settings, data, eval_data = _with_data(config, data, eval_data)
+    settings.check_for("sft", eval_data is not None)
 
     from lightrft_like.trainers.setup import run
     from lightrft_like.trainers.sft import SupervisedTrainer
 
     return run(SupervisedTrainer, settings, data, eval_data, supervised=True)
+
+
+def _with_data(config: ConfigLike, data: Any, eval_data: Any) -> tuple[Config, Any, Any]:
+    """A path goes into the configuration, so that the stored one names the data that was really used."""
+    given = {"data.train": data, "data.eval": eval_data}
+    paths = {key: os.fspath(value) for key, value in given.items() if isinstance(value, str | os.PathLike)}
+    settings = load_config(config, {key: paths.get(key) for key, value in given.items() if value is not None})
+    data, eval_data = (None if key in paths else value for key, value in given.items())
+    return settings, data, eval_data

@@ -1,6 +1,7 @@
 """The `lightrft-like` command."""
 
 import argparse
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ _TRAINERS: dict[str, tuple[Callable[[Config], object], str]] = {
     "train": (lightrft_like.train, "online reinforcement learning (GRPO, PPO)"),
     "sft": (lightrft_like.sft, "supervised fine-tuning"),
 }
+_FIELDS = dict(dotted_fields())
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     settings = "\n".join(
         f"  --{key}{'' if field.is_required() else f' (default: {field.default})'}\n      {field.description}"
-        for key, field in dotted_fields()
+        for key, field in _FIELDS.items()
     )
     for name, (_, summary) in _TRAINERS.items():
         command = commands.add_parser(
@@ -75,16 +77,20 @@ def _overrides(flags: list[str]) -> dict[str, Any]:
         text = inline if equals else next(words, None)
         if text is None or (not equals and text.startswith("--")):
             raise UserError(f"--{key} needs a value")
+        if key in overrides and key in _FIELDS and _FIELDS[key].default == ():
+            raise UserError(f'--{key} is given twice; give a list, as in --{key} \'["a", "b"]\'')
         overrides[key] = _value(key, text)
     return overrides
 
 
 def _value(key: str, text: str) -> Any:
     """Free text stays as typed (YAML would read '####' as a comment); lists, mappings and numbers are YAML."""
-    field = dict(dotted_fields()).get(key)
+    field = _FIELDS.get(key)
     if text == "null":
         return None
     if field and (field.annotation in (str, str | None) or (field.default == () and text[:1] not in "[{")):
+        return text
+    if key == "rollout.stop" and not re.match(r"""\[\s*["'\]]""", text):  # [END] is a stop string, not a list
         return text
     try:
         return yaml.safe_load(text)

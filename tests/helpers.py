@@ -88,6 +88,8 @@ def generate(path, prompts, samples=4, actor=None, temperature=1.0, **rollout):
 
 
 def dataset_of(path, data, supervised=False, limit=None, role="train", **settings):
+    if isinstance(data, Path):
+        data, settings = None, {**settings, role: str(data)}
     encoder = Encoder(Pretrained(ModelConfig(path=path)), DataConfig(**settings))
     return Dataset(role, data, encoder, supervised, limit)
 

@@ -19,6 +19,7 @@ from lightrft_like.runs.checkpoints import list_checkpoints
 
 DATA = {
     "text": ROWS,
+    "audio": [{"prompt": "what?", "audio": tiny_media.make_media("audio", 0)}, ROWS[0]],
     # On two ranks, the first has an image and a video and the second has text; then the reverse; then neither.
     "media": [
         {
@@ -108,7 +109,7 @@ def train_case(path, folder, supervised=False, data="text", evaluate=False, pois
 
     def poison(self, *arguments):
         result = figures(self, *arguments)
-        bad = len(updates) in poisoned and self.world.rank == self.world.size - 1
+        bad = len(updates) in poisoned and self.world.rank == self.world.size - self.dealer._team
         return result | {"loss": result["loss"] * (math.nan if bad else 1)}
 
     Updater._actor_figures, Updater.update_actor = poison, lambda *arguments: updates.append(1) or update(*arguments)

@@ -50,6 +50,11 @@ def test_lora_trains_the_adapter_alone_with_one_copy_of_the_model(llama, tmp_pat
     assert not torch.allclose(stock_logprobs(stock_model(llama), *SAMPLE), merged, atol=1e-3)
 
 
+def test_lora_on_experts_in_bf16_starts_at_its_reference(text_model, tmp_path):
+    metrics = train_case(text_model("mixtral-experts"), tmp_path, model__lora_rank=2, model__precision="bf16").metrics
+    assert metrics[0]["kl"] == 0 < metrics[1]["kl"]
+
+
 def test_a_continued_adapter_is_its_own_reference_also_after_a_resume(llama, tmp_path):
     start = peft.get_peft_model(
         stock_model(llama), peft.LoraConfig(r=2, init_lora_weights=False, lora_dropout=0.5)

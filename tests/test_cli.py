@@ -59,6 +59,8 @@ def test_the_command_trains_and_its_stored_configuration_repeats_the_run(project
         ("--data.train gone.jsonl", "'gone.jsonl' does not exist"),
         ("--data.max_prompt_tokens 27", "train.jsonl, row 2 (line 2): it has 28 tokens"),
         ("--data.columns.system rules", "no column 'rules'"),
+        ("--rewards math --rewards choice", "given twice"),
+        ("--data.max_eval_rows 3", "no effect without data.eval"),
         ("--run.seed", "needs a value"),
         ("--config gone.yaml", "gone.yaml"),
     ],
@@ -67,6 +69,14 @@ def test_mistakes_exit_with_status_2_before_any_training(project, capsys, flags,
     assert main(["train", "--config", "run.yaml", *flags.split()]) == 2
     assert message in capsys.readouterr().err
     assert not Path("out/config.yaml").exists()
+
+
+def test_editing_the_stored_configuration_is_noticed_and_its_preset_can_be_replaced(project, capsys):
+    assert main(["train", "--config", "run.yaml"]) == 0
+    assert load_config("out/config.yaml", {"algorithm.name": "ppo"}).algorithm.has_critic
+    Path("out/config.yaml").write_text(Path("out/config.yaml").read_text().replace("seed: 0", "seed: 1"))
+    assert main(["train", "--config", "out/config.yaml"]) == 2
+    assert "run.seed: was 0, is now 1" in capsys.readouterr().err
 
 
 def test_a_repeated_key_is_refused(project, capsys):
@@ -88,5 +98,5 @@ def test_checking_a_configuration_does_not_import_torch():
 @pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("examples/*/*.yaml")), ids=lambda p: p.stem)
 def test_shipped_configurations_are_valid(path):
     config = load_config(path)
-    config.check_for("sft" if path.stem == "sft" else "train")
+    config.check_for("sft" if path.stem == "sft" else "train", eval_given=True)
     assert load_config(config) == config

@@ -83,6 +83,7 @@ def test_a_folder_or_a_split_column_keeps_held_out_rows_out_of_training(llama, t
     assert (
         contents(dataset_of(llama, None, train={"path": str(tmp_path / "all.json"), "split": "test"})) == EXPECTED[1:]
     )
+    assert contents(dataset_of(llama, tmp_path / "all.json")) == EXPECTED[:1]
 
 
 USER = [{"role": "user", "content": "q"}]
@@ -99,11 +100,20 @@ USER = [{"role": "user", "content": "q"}]
         ({"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "5"}]}, "q", "5"),
         ({"instruction": "q", "input": "x", "output": "5"}, "q\nx", "5"),
         ({"question": "q", "choices": ["x", "y"], "answer": "y"}, "q\n(A) x\n(B) y", "y"),
+        ({"prompt": repr(USER), "system": float("nan")}, "q", None),
+        ({"question": "q", "choices": str(np.array(["x y", "it's"]))}, "q\n(A) x y\n(B) it's", None),
+        ({"question": "q", "options": {"A": "x", "B": "y"}}, "q\n(A) x\n(B) y", None),
+        ({"question": "q", "context": "c", "answer": float("nan")}, "c\n\nq", None),
         ({"prompt": "Use the <video> tag"}, "Use the <video> tag", None),
     ],
 )
 def test_layouts(llama, row, text, answer):
     assert contents(dataset_of(llama, [row])) == [(chat(("user", text)), answer)]
+
+
+def test_a_prompt_that_ends_with_the_assistant_is_continued(llama):
+    dataset = dataset_of(llama, [{"prompt": [*USER, {"role": "assistant", "content": "Well,"}]}])
+    assert dataset.group(0).prompt.text == chat(("user", "q")) + "Well,"
 
 
 def test_mapped_columns_and_the_system_prompt(llama):
@@ -139,6 +149,7 @@ def test_a_prompt_is_rendered_once_and_has_one_bos(llama, prompt, templated, exp
         ("a.jsonl", '{"prompt": "a", "image": "a.png"}', "takes no image"),
         ("a.jsonl", '{"prompt": "a\\ud800"}', "not valid Unicode"),
         ("a.jsonl", json.dumps({"prompt": "a" * 200}), "row 1 (line 1): it has 220 tokens, and the limit is 100"),
+        ("a.jsonl", '{"prompt": "a", "tools": [{"name": "f"}]}', "would leave out its tools"),
         ("a.jsonl", "", "no usable rows"),
         ("a.csv", "prompt,answer\na,1\nb,c,2\n", "a.csv, row 2 (line 3): 3 fields"),
         ("a.csv", 'prompt,answer\n"a,1\nb,2\n', "a.csv, line 2: a quoted field"),
@@ -191,6 +202,8 @@ DIALOGUE = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text 
         ({"prompt": "q", "completion": "a"}, {}, "a<|end|>"),
         ({"prompt": "q:", "completion": " a"}, {"chat_template": False}, " a</s>"),
         ({"question": "q", "answer": 5}, {"system_prompt": "s"}, "5<|end|>"),
+        ({"content": "a b"}, {"columns": {"text": "content"}}, "a b</s>"),
+        ({"prompt": "s", "messages": DIALOGUE}, {}, "s<|end|>é<|end|>"),
         ({"messages": DIALOGUE}, {}, "s<|end|>é<|end|>"),
         ({"prompt": DIALOGUE[:3], "completion": DIALOGUE[3:4]}, {}, "é<|end|>"),
         ({"instruction": "q", "output": "a", "history": [["h", "i"]]}, {}, "i<|end|>a<|end|>"),

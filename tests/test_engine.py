@@ -102,6 +102,19 @@ def test_truncation_narrows_the_draw_and_leaves_the_logprob(llama, settings, kep
     assert all(s.logprobs[0] == pytest.approx(probabilities[s.ids[0]].log().item()) for s in samples)
 
 
+def test_in_bf16_large_attention_scores_do_not_part_the_engine_from_the_trainer(tmp_path):
+    path = tiny.save_text_model(tmp_path, attention_bias=True)
+    actor = actor_of(path)
+    for name in ("q_proj", "k_proj"):
+        getattr(actor.backbone.layers[0].self_attn, name).bias.data[3::8] = 100
+    engine, learner = engine_of(path, actor, max_new_tokens=12)
+    engine.strategy.dtype = torch.bfloat16
+    with engine.awake(learner):
+        (rollouts,) = engine.generate([Request(PROMPTS[1], [(i,) for i in range(8)], 1.0)])
+    sampled = torch.cat([rollout.arrays["sampler_logprobs"] for rollout in rollouts])
+    assert (learner([Group(PROMPTS[1], rollouts)])[0] - sampled).abs().mean() < 0.03
+
+
 def test_greedy_decoding_equals_generate(llama):
     ((rollout,),) = generate(llama, PROMPTS[1:2], 1, temperature=0.0, max_new_tokens=12)
     expected = stock_model(llama).generate(torch.tensor([PROMPTS[1].ids]), do_sample=False, max_new_tokens=12)

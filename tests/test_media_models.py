@@ -75,7 +75,11 @@ def placeholders(path):
     return [tokenizer.convert_tokens_to_ids(getattr(tokenizer, name)) for name in names if hasattr(tokenizer, name)]
 
 
-CASES = [(family, "auto") for family in FAMILIES] + [("qwen3-vl", "plain"), ("qwen2-audio", "plain")]
+CASES = [(family, "auto") for family in FAMILIES] + [
+    ("qwen3-vl", "plain"),
+    ("qwen2-audio", "plain"),
+    ("gemma3", "plain"),
+]
 
 
 @pytest.mark.parametrize(("family", "attention"), CASES)
@@ -89,7 +93,9 @@ def test_engine_trainer_and_gradient_equal_stock_on_mixed_rows(media_model, fami
         group.rollouts = [rollout for rollout in rollouts if not set(rollout.ids) & set(placeholders(path))]
     expected = flat(stock.logprobs(rows[group.row], r.ids) for group in groups for r in group.rollouts)
     assert relative_error(flat(r.arrays["sampler_logprobs"] for r in rollouts_of(groups)), expected) < 1e-5
-    logprobs, factors = actor(groups)[0], torch.linspace(-1, 2, len(expected))
+    batches = actor.backbone.packer.pack(groups, 10_000)
+    expected = flat(stock.logprobs(rows[g.row], r.ids) for batch in batches for g in batch for r in g.rollouts)
+    logprobs, factors = flat(actor(batch)[0] for batch in batches), torch.linspace(-1, 2, len(expected))
     assert relative_error(logprobs, expected) < 1e-5
     (logprobs * factors).sum().backward()
     (expected * factors).sum().backward()

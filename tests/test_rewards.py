@@ -47,6 +47,13 @@ def score(name, completion, answer=None, **columns):
         (r"The result is $\frac{\pi}{2}$.", r"\pi/2", 1),
         (r"Maybe \boxed{1}.</think>It is 2.", "2", 1),
         ("1 2 3 4 5", "3", 0),
+        (r"\boxed{1 or 2 or 3}", "3", 0),
+        ("<answer>3 or 4</answer>", "4", 0),
+        ("<answer>5 million</answer>", "5", 0),
+        ("It is 1.5 million", "1 500 000", 1),
+        ("It is \N{MINUS SIGN}5", "-5", 1),
+        (r"\boxed{0.00001}", 1e-5, 1),
+        ("2", "['1', '2']", 1),
         ("", "3", 0),
         ([{"role": "assistant", "content": "3"}], ["5", "3.0"], 1),
         ("3", None, None),
@@ -97,9 +104,16 @@ def test_exact_match():
 @pytest.mark.parametrize("answer", ["B", "(b)", "Woman", 1, "1"])
 def test_choice(answer):
     right = ["B", "(B) Woman", "woman", "The answer is B.", r"\boxed{\text{B}}", "A woman speaks", "Not (A). Answer: B"]
+    right.append("The answer is B because of the pitch")
     wrong = ["A", "Man", "(A) or (B)", "a man or a woman", "", "The answer is C"]
     scores = [score("choice", text, answer, choices=["Man", "Woman", "Child"]) for text in right + wrong]
     assert scores == [1] * len(right) + [0] * len(wrong)
+
+
+def test_a_reference_is_an_options_text_before_it_is_a_letter():
+    assert score("choice", "(C) D", "D", choices=["G", "A#", "D", "E"]) == 1
+    assert score("choice", "C", 4, choices=[2, 3, 4, 5]) == 1
+    assert score("exact_match", "180", 180.0) == 1
 
 
 def test_rewards_see_tags_and_no_end_marker(llama):

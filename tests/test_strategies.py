@@ -49,6 +49,7 @@ JOBS = {
     ),
     "lora": ("qwen2.5-vl", UNEVEN | MEDIA | {"model__lora_rank": 3, "optim__ema_decay": 0.5, "algorithm__kl_coef": 5}),
     "experts": ("gpt-oss-sinks", UNEVEN | {"optim__aux_loss_coef": 0.5, "model__gradient_checkpointing": True}),
+    "audio": ("qwen2-audio", {"data": "audio"}),
     "recurrent": ("lfm2-hybrid", UNEVEN),
     "clipped": ("llama-tied", {"optim__max_grad_norm": 0.01, "optim__weight_decay": 0.1, "poisoned": [1]}),
 }
@@ -56,6 +57,7 @@ CORE = ["grpo", "ppo", "sft", "grpo-media", "ppo-media", "sft-media"]
 QUICK = [
     *itertools.product([2], MAIN, ["grpo-media", "ppo", "sft"]),
     *itertools.product([2], ["fsdp", "zero2", "zero3"], ["idle-ranks", "lora", "clipped"]),
+    (2, "fsdp", "audio"),
     (2, "fsdp-sp2", "grpo-media"),
     (2, "deepspeed-sp2", "experts"),
 ]
@@ -81,7 +83,7 @@ def case_of(text_model, media_model, tmp_path_factory):
 
     def make(job, folder, **settings):
         model, own = JOBS[job]
-        path = media_model(model) if own.get("data") == "media" else text_model(model)
+        path = media_model(model) if "data" in own else text_model(model)
         return {"path": path, "folder": root / folder, **RAW, **own, **settings}
 
     make.root = root

@@ -48,6 +48,7 @@ ARCHITECTURES = {
     ),
     "mamba-recurrent": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}, False),
     "lfm2-hybrid": ("lfm2", {**_SIZES, "layer_types": ["conv", "full_attention"], "block_multiple_of": 8}, False),
+    "rwkv-recurrent": ("rwkv", {"hidden_size": 32, "num_hidden_layers": 2, "rescale_every": 0}, False),
     "bloom-alibi": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}, False),
 }  # fmt: skip
 

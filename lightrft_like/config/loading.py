@@ -9,6 +9,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from lightrft_like.config.algorithm import PRESETS, AlgorithmConfig
 from lightrft_like.config.base import Section
 from lightrft_like.config.root import Config
 from lightrft_like.errors import UserError, suggestion
@@ -24,6 +25,11 @@ def load_config(source: ConfigLike, overrides: Mapping[str, Any] | None = None) 
         tree = _plain(source)
     else:
         tree, origin = _read(Path(source)), f"{source}: "
+    if "algorithm.name" in (overrides or {}) and isinstance(old := tree.get("algorithm"), dict):
+        # A stored configuration spells its preset out, and those fields would override the new preset's.
+        preset = {**AlgorithmConfig().model_dump(), **PRESETS.get(str(old.get("name")), {})}
+        if old.keys() >= preset.keys():
+            tree["algorithm"] = {key: value for key, value in old.items() if preset.get(key) != value}
     for key, value in (overrides or {}).items():
         _assign(tree, key, value)
     try:

@@ -40,7 +40,9 @@ class Config(Section):
     strategy: StrategyConfig = StrategyConfig()
     run: RunConfig = RunConfig()
 
-    def check_for(self, command: str) -> None:
+    def check_for(self, command: str, eval_given: bool = False) -> None:
+        if not (eval_given or self.data.eval):
+            self._refuse_changed(("data.max_eval_rows", "rollout.eval_temperature"), "without data.eval")
         self._refuse_changed(_UNUSED_BY[command], f"in `{command}`")
         if self.model.load_in_4bit and self.strategy.shards_weights:
             raise UserError("model.load_in_4bit: 4-bit weights cannot be sharded; use ddp, or zero_stage 1 or 2")

@@ -44,7 +44,7 @@ class ModelConfig(Section):
     lora_alpha: PositiveFloat | None = None
     """An adapter's output is scaled by alpha / rank. Default: twice the rank."""
     lora_targets: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
-    """Names of the modules to adapt, such as [q_proj, v_proj]. Default: every projection but the output layer."""
+    """Names of the modules to adapt, such as [q_proj, v_proj]. Default: all linear layers but the output layer."""
     adapter: str | None = None
     """A peft adapter for `path` to go on training, with its own rank and targets."""
     load_in_4bit: bool = False
@@ -77,7 +77,9 @@ class Source(Section):
 
 
 Sources = Annotated[tuple[Source, ...], _entries("path")]
-Column = Literal["prompt", "answer", "completion", "system", "choices", "images", "videos", "audios"]
+Column = Literal[
+    "prompt", "text", "context", "answer", "completion", "system", "choices", "tools", "images", "videos", "audios"
+]
 
 
 class MediaConfig(Section):

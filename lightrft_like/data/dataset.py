@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from typing import Any
 from lightrft_like.config import Source
 from lightrft_like.data.encoding import Encoder
 from lightrft_like.data.layouts import Layouts
-from lightrft_like.data.sources import is_path, open_object, open_source
+from lightrft_like.data.sources import open_object, open_source
 from lightrft_like.data.tables import Table
 from lightrft_like.data.targets import supervised_sample
 from lightrft_like.data.types import Example, Group, RowError
@@ -38,9 +37,7 @@ class Dataset:
         self.layouts = Layouts(self.config, supervised, set(encoder.pretrained.preprocessors))
         self.sources: Sequence[Source] = getattr(self.config, role) if given is None else []
         self._parts: list[_Part] = []
-        if is_path(given):
-            self.sources = [Source(path=os.fspath(given))]
-        elif given is not None:
+        if given is not None:
             self._parts.append(_Part(open_object(given, role, "data" if role == "train" else "eval_data"), 0, None))
         for index, source in enumerate(self.sources):
             tables, split = open_source(source, role, self.layouts.prompt_columns)

@@ -33,7 +33,7 @@ class Encoder:
         self._reply_header = None
         if self._template:
             content: Any = [{"type": "text", "text": "\0"}] if pretrained.multimodal else "\0"
-            before, _, after = self.apply_template([{"role": "user", "content": content}], True).partition("\0")
+            before, _, after = self.apply_template([{"role": "user", "content": content}]).partition("\0")
             self._openers = tuple(
                 token for token in self.tokenizer.get_added_vocab() if token.strip() and token in before
             )
@@ -58,7 +58,8 @@ class Encoder:
         """The example's text, or that of its first `messages`. Unless the assistant spoke last, it opens a reply."""
         messages = example.messages if messages is None else messages
         if self.is_chat(example):
-            text = self.apply_template(messages, messages[-1]["role"] != "assistant", example.tools)
+            self._check_tools(example)
+            text = self.apply_template(messages, tools=example.tools, continue_final_message=example.prefilled)
         else:
             text = "".join(self.content(m) + ("\n\n" if m["role"] == "system" else "") for m in messages)
         if messages is example.messages:
@@ -68,6 +69,14 @@ class Encoder:
                     raise RowError(f"after the chat template it has {found} of '{placeholder}' for {items} {kind}(s)")
         return text
 
+    def _check_tools(self, example: Example) -> None:
+        if example.tools and "tools" not in str(self._template):
+            raise RowError(
+                "the model's chat template would leave out its tools; data.columns {tools: null} allows that"
+            )
+        if "tool_calls" not in str(self._template) and any(message.get("tool_calls") for message in example.messages):
+            raise RowError("the model's chat template would leave out its tool calls")
+
     def content(self, message: Message) -> str:
         if isinstance(message["content"], str):
             return message["content"]
@@ -75,12 +84,13 @@ class Encoder:
             part["text"] if part["type"] == "text" else self._placeholders[part["type"]] for part in message["content"]
         )
 
-    def apply_template(self, messages: list[Message], reply: bool, tools: Any = None) -> str:
+    def apply_template(self, messages: list[Message], **options: Any) -> str:
         owner = self.processor if self.processor.chat_template else self.tokenizer
         # Unused without tokenising, but SmolVLM's processor warns on every call that lacks them (transformers 5.17).
-        quiet = {} if owner is self.tokenizer else {"processor_kwargs": {"padding": False}}
+        options |= {} if owner is self.tokenizer else {"processor_kwargs": {"padding": False}}
+        reply = messages[-1]["role"] != "assistant"
         try:
-            return owner.apply_chat_template(messages, tools=tools, add_generation_prompt=reply, tokenize=False, **quiet)
+            return owner.apply_chat_template(messages, add_generation_prompt=reply, tokenize=False, **options)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise RowError(f"the model's chat template refuses it: {first_line(error)}") from error
 

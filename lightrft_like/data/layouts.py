@@ -1,34 +1,39 @@
 """Row -> Example. Known layouts differ in the names of their columns, so those are a table, not classes."""
 
-import json
 import re
 import string
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lightrft_like.config import DataConfig
+from lightrft_like.data.cells import is_blank, parsed
 from lightrft_like.data.parts import place_media
 from lightrft_like.data.types import Example, MediaKind, Message, Row, RowError
 
-_QUESTIONS = ("question", "problem", "question_text", "query")
+_DIALOGUES = ("messages", "conversations", "conversation")
 _NAMES = {
-    "prompt": ("prompt", "messages", "conversations", "conversation", "instruction", *_QUESTIONS, "input", "text"),
+    "prompt": ("prompt", *_DIALOGUES, "instruction", "question", "problem", "question_text", "query", "input", "text"),
+    "text": (),
+    "context": ("context", "input"),
     "answer": ("answer", "reward_model.ground_truth", "ground_truth", "reference", "final_answer", "solution",
                "extra_info.reference", "target"),
     "completion": ("completion", "output", "response"),
     "system": ("system", "system_prompt"),
     "choices": ("choices", "options", "multi_choice"),
-    "images": ("images", "decoded_image", "image", "image_path"),
-    "videos": ("videos", "video", "video_path"),
-    "audios": ("audios", "audio", "audio_path", "audio_id"),
+    "tools": ("tools",),
+    "images": ("images", "decoded_image", "image", "image_path", "image_url", "image_file", "img"),
+    "videos": ("videos", "video", "video_path", "video_url"),
+    "audios": ("audios", "audio", "audio_path", "audio_url", "audio_id"),
 }  # fmt: skip
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     **{"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant", "observation": "tool"},
 }
 _KINDS: tuple[MediaKind, ...] = ("image", "video", "audio")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 
 
 @dataclass(frozen=True)
@@ -37,92 +42,106 @@ class Layouts:
     supervised: bool
     kinds: Collection[MediaKind]  # what the model takes; to a text model, "<video>" is just text
 
+    @cached_property
+    def _names(self) -> dict[str, tuple[str, ...]]:
+        mapped = {role: (name.strip().lower(),) if name else () for role, name in self.config.columns.items()}
+        names = {**_NAMES, **{str(role): own for role, own in mapped.items()}}
+        return names | {"prompt": names["text"] or names["prompt"]}
+
     @property
     def prompt_columns(self) -> tuple[str, ...]:
-        mapped = self.config.columns.get("prompt")
-        return (mapped.lower(),) if mapped else _NAMES["prompt"]
+        return self._names["prompt"]
 
     def example(self, row: Row, base: Path) -> Example:
+        row = {key: None if isinstance(value, float) and is_blank(value) else value for key, value in row.items()}
         lowered = {str(key).strip().lower(): value for key, value in row.items()}
-        found = {role: self._find(lowered, role) for role in _NAMES}
-        name, prompt = found["prompt"]
-        if prompt is None:
+        names, found = self._find(lowered)
+        if "prompt" not in found:
+            if empty := [name for name in self.prompt_columns if name in lowered]:
+                raise RowError(f"the column '{empty[0]}' is empty")
             raise RowError(f"no prompt among the columns {list(row)}; fill it in, or set data.columns.prompt")
-        choices = _choices(found["choices"][1])
-        prompt = _prompt(name, prompt, lowered, choices)
+        name, choices = "text" if "text" in found else names["prompt"], _choices(found.get("choices"))
+        prompt = _prompt(name, found, choices, lowered.get("history") if name == "instruction" else None)
         plain = isinstance(prompt, str)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        answer, completion = found["answer"][1], found["completion"][1]
+        completion = found.get("completion")
         if self.supervised:
-            messages = _with_target(messages, name, answer if completion is None else completion)
+            messages = _with_target(messages, name, found.get("completion", found.get("answer")))
         elif name != "prompt" and len(messages) > 1 and messages[-1]["role"] == "assistant":
             prompt, completion = messages[:-1], _text(messages[-1]["content"])  # a finished dialogue
             messages = list(prompt)
-        system = found["system"][1] or self.config.system_prompt
+        system = found.get("system", self.config.system_prompt)
         if system and messages[0]["role"] not in ("system", "developer"):
             messages.insert(0, {"role": "system", "content": str(system)})
-        listed = {kind: _parsed(found[f"{kind}s"][1]) for kind in _KINDS}
-        if found["audios"][0] == "audio_id" and not Path(str(listed["audio"])).suffix:
-            listed["audio"] = None  # MMAU keeps a path there, other sets an identifier
+        listed = {kind: parsed(found.get(f"{kind}s")) for kind in _KINDS}
         # MATH-Vision joins a problem's figures in one file, and keeps a marker for each.
         collage = {"options", "subject", "level"} <= lowered.keys() and not isinstance(listed["image"], list)
         messages, media = place_media(messages, listed, self.kinds, base, lowered.get("sampling_rate"), collage)
-        offered = {"answer": completion if answer is None else answer, "choices": choices}
-        columns = {**lowered, **row, **{key: value for key, value in offered.items() if value is not None}}
+        columns = {**lowered, **row}
+        for role, value in (("answer", found.get("answer", completion)), ("choices", choices)):
+            if value is not None or role in columns:
+                columns[role] = value
         columns.pop("prompt", None)
-        return Example(messages, media, prompt, columns, plain, _parsed(lowered.get("tools")) or None)
+        prefilled = not self.supervised and messages[-1]["role"] == "assistant"
+        return Example(messages, media, prompt, columns, plain, parsed(found.get("tools")) or None, prefilled, names)
 
-    def _find(self, row: Row, role: str) -> tuple[str, Any]:
-        """The first of a role's columns that holds something, and its name."""
-        names: tuple[str, ...] = _NAMES[role]
-        if role in self.config.columns:
-            mapped = self.config.columns[role]
-            names = (mapped.strip().lower(),) if mapped else ()
-        for name in names:
-            value = row.get(name)
-            if value is None and "." in name:
-                value = row
-                for key in name.split("."):
-                    children = value.items() if isinstance(value, dict) else ()
-                    value = next((child for label, child in children if label.lower() == key), None)
-            if value is not None and not (isinstance(value, str) and not value.strip()):
-                return name, value
-            if role == "prompt" and isinstance(value, str):
-                raise RowError(f"the column '{name}' is empty")
-        return "", None
+    def _find(self, row: Row) -> tuple[dict[str, str], dict[str, Any]]:
+        """For each role that the row fills: the name of its column, and the value."""
+        names = {}
+        for role, candidates in self._names.items():
+            if name := next((name for name in candidates if not is_blank(_cell(row, name))), None):
+                names[role] = name
+        guessed = names.keys() - self.config.columns.keys()
+        dialogue = next((name for name in _DIALOGUES if not is_blank(row.get(name))), None)
+        if self.supervised and "prompt" in guessed and dialogue and "completion" not in names:
+            names["prompt"] = dialogue  # chat sets often repeat the first turn as `prompt`
+        if "context" in guessed and names.get("prompt") in ("prompt", "text", names["context"], *_DIALOGUES):
+            del names["context"]  # a finished prompt already has whatever it needs
+        if names.get("audios") == "audio_id" and not Path(str(row["audio_id"])).suffix:
+            del names["audios"]  # MMAU keeps a path there, other sets an identifier
+        return names, {role: _cell(row, name) for role, name in names.items()}
 
 
-def _parsed(value: Any) -> Any:
-    """Spreadsheets and some parquet files hold a list as its JSON text."""
-    if isinstance(value, str) and re.match(r'\s*\[\s*[{"\]]', value):
-        try:
-            return json.loads(value)
-        except ValueError:
-            pass
-    return value.tolist() if getattr(value, "dtype", None) == "object" else value
+def _cell(row: Row, name: str) -> Any:
+    if name in row or "." not in name:
+        return row.get(name)
+    value: Any = row
+    for key in name.split("."):
+        value = parsed(value)
+        children = value.items() if isinstance(value, dict) else ()
+        value = next((child for label, child in children if label.lower() == key), None)
+    return value
 
 
 def _choices(value: Any) -> list[str] | None:
-    value = _parsed(value)
-    value = value.get("text") if isinstance(value, dict) else value
-    return [str(option) for option in value] if isinstance(value, list | tuple) and value else None
+    value = parsed(value)
+    if isinstance(value, dict):
+        value = parsed(value["text"]) if "text" in value else [v for _, v in sorted(value.items()) if v is not None]
+    if value is not None and not isinstance(value, list | tuple):
+        raise RowError(f"the choices must be a list, not {value!r:.60}; data.columns {{choices: null}} ignores them")
+    return [str(option) for option in value] if value else None
 
 
-def _prompt(name: str, value: Any, row: Row, choices: list[str] | None) -> str | list[Message]:
-    if not isinstance(value, str) or re.match(r'\s*\[\s*\{\s*"(role|content|from|value)"', value):
-        value = _parsed(value)
-    if isinstance(value, list | tuple) and value:
+def _prompt(name: str, found: Row, choices: list[str] | None, history: Any) -> str | list[Message]:
+    value = found["prompt"]
+    if not isinstance(value, str) or _MESSAGES_AS_TEXT.match(value):
+        value = parsed(value)
+        if not (isinstance(value, list | tuple) and value):
+            raise RowError(f"the column '{name}' must hold text or a list of messages, not {value!r:.60}")
         return [_message(message) for message in value]
-    if not isinstance(value, str):
-        raise RowError(f"the column '{name}' must hold text or a list of messages, not {value!r:.60}")
-    if choices and name in _QUESTIONS:
+    if "context" in found:
+        context = found["context"]
+        if not isinstance(context, str | int | float):
+            raise RowError("the context must be text; data.columns {context: null} ignores it")
+        value = f"{value}\n{context}" if name == "instruction" else f"{context}\n\n{value}"
+    if choices and name != "prompt":
         value += "".join(f"\n({letter}) {text}" for letter, text in zip(string.ascii_uppercase, choices, strict=False))
-    if name == "instruction":  # Alpaca
-        value = f"{value}\n{row['input']}" if row.get("input") else value
-        if history := _parsed(row.get("history")):
-            turns = [text for pair in history for text in pair] + [value]
-            return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
-    return value
+    if not (history := parsed(history)):
+        return value
+    if not (isinstance(history, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history)):
+        raise RowError("'history' must be a list of [question, answer] pairs")
+    turns = [text for pair in history for text in pair] + [value]
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
 
 
 def _message(message: Any) -> Message:
@@ -131,16 +150,13 @@ def _message(message: Any) -> Message:
     # Arrow gives every message the keys of all others, as None.
     fields = {key.lower(): value for key, value in message.items() if value is not None}
     role = fields.pop("role", fields.pop("from", None))
-    content = _parsed_content(fields.pop("content", fields.pop("value", "" if "tool_calls" in fields else None)))
+    content = fields.pop("content", fields.pop("value", "" if "tool_calls" in fields else None))
+    content = content if isinstance(content, str) else parsed(content)
     if str(role).strip().lower() not in _ROLES:
         raise RowError(f"a message has the unknown role {role!r}")
     if not isinstance(content, str | list):
         raise RowError(f"a message's content must be text or a list of parts, not {content!r:.60}")
     return {"role": _ROLES[role.strip().lower()], "content": content, **fields}
-
-
-def _parsed_content(content: Any) -> Any:
-    return content if isinstance(content, str) else _parsed(content)
 
 
 def _text(content: Any) -> str:
@@ -153,9 +169,11 @@ def _with_target(messages: list[Message], name: str, target: Any) -> list[Messag
     if target is not None and (name == "prompt" or messages[-1]["role"] != "assistant"):
         # In a prompt-completion row, assistant turns of the prompt are examples, not targets.
         context = [{**message, "weight": 0} for message in messages] if name == "prompt" else messages
-        target = _parsed(target) if isinstance(target, str) and '"role"' in target else target
+        target = parsed(target) if not isinstance(target, str) or _MESSAGES_AS_TEXT.match(target) else target
         if isinstance(target, list) and target and isinstance(target[0], dict):
             return context + [_message(message) for message in target]
+        if isinstance(target, list | dict):
+            raise RowError(f"the completion must be text or messages, not {target!r:.60}")
         return [*context, {"role": "assistant", "content": str(target)}]
     while messages and messages[-1]["role"] != "assistant":
         messages = messages[:-1]

@@ -39,7 +39,7 @@ class Pretrained:
             self.config = getattr(self.config, "thinker_config", self.config)  # the part of an Omni model that writes
             self.multimodal = bool({"vision_config", "audio_config", "encoder_config"} & set(self.config.sub_configs))
             loader: Any = transformers.AutoProcessor if self.multimodal else transformers.AutoTokenizer
-            self.processor: Any = loader.from_pretrained(self.path, **trust, **config.processor_kwargs)
+            self.processor: Any = loader.from_pretrained(self.path, **config.processor_kwargs | trust)
         if self.config.is_encoder_decoder:
             raise UserError(f"{key}: '{self.path}' is an encoder-decoder model; only causal models are supported")
         self.tokenizer: Any = getattr(self.processor, "tokenizer", self.processor)

@@ -1,7 +1,7 @@
 """From what the user names (a file, a folder, a hub id, an object) to tables."""
 
 import glob
-import os
+import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +11,8 @@ from lightrft_like.config import Source
 from lightrft_like.data.tables import ArrowRows, Table, read_csv, read_json
 from lightrft_like.errors import UserError, first_line
 
-_SPLITS = {"train": ("train",), "eval": ("validation", "valid", "val", "dev", "eval", "test", "testmini")}
+log = logging.getLogger(__name__)
+SPLITS = {"train": ("train",), "eval": ("validation", "valid", "val", "dev", "eval", "test", "testmini")}
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 
 
@@ -23,9 +24,14 @@ def open_source(source: Source, role: str, prompt_columns: Collection[str]) -> t
     if path.is_file():
         return [_read_file(path, prompt_columns)], source.split
     if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
-        return [open_object(_datasets().load_from_disk(str(path)), role, str(path), source.split, path)], None
+        saved = _datasets().load_from_disk(str(path))
+        return [open_object(saved, role, str(path), source.split, path)], None if isinstance(
+            saved, Mapping
+        ) else source.split
     if path.is_dir():
-        return [_read_file(file, prompt_columns) for file in _files_in(path, role, source.split)], None
+        files, split = _files_in(path, role, source.split)
+        log.info("data.%s: reading %s.", role, ", ".join(file.name for file in files))
+        return [_read_file(file, prompt_columns) for file in files], split
     if path.suffix.lower() in _SUFFIXES or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source.path):
         raise UserError(f"data.{role}: '{source.path}' does not exist")
     try:
@@ -38,6 +44,8 @@ def open_source(source: Source, role: str, prompt_columns: Collection[str]) -> t
 
 
 def open_object(rows: Any, role: str, name: str, split: str | None = None, base: Path | None = None) -> Table:
+    if isinstance(rows, Mapping) and _is_columns(rows):
+        rows = [dict(zip(rows, cells, strict=True)) for cells in zip(*rows.values(), strict=True)]
     if isinstance(rows, Mapping):
         rows = rows[_choose_split(list(rows), role, split, name)]
     if hasattr(rows, "with_format") and hasattr(rows, "__len__"):
@@ -49,8 +57,10 @@ def open_object(rows: Any, role: str, name: str, split: str | None = None, base:
     return Table(name, rows, base or Path.cwd())
 
 
-def is_path(given: Any) -> bool:
-    return isinstance(given, str | os.PathLike)
+def _is_columns(mapping: Mapping[str, Any]) -> bool:
+    """As opposed to splits."""
+    lengths = {len(value) if isinstance(value, list) else None for value in mapping.values()}
+    return len(lengths) == 1 and None not in lengths and not mapping.keys() & {*SPLITS["train"], *SPLITS["eval"]}
 
 
 def _datasets() -> Any:
@@ -61,25 +71,26 @@ def _datasets() -> Any:
 
 
 def _choose_split(available: Sequence[str], role: str, wanted: str | None, name: str) -> str:
-    for split in [wanted] if wanted else _SPLITS[role]:
+    for split in [wanted] if wanted else SPLITS[role]:
         if split in available:
             return split
     raise UserError(f"data.{role}: '{name}' has the splits {sorted(available)}; name one as {{path: ..., split: ...}}")
 
 
-def _files_in(folder: Path, role: str, split: str | None) -> list[Path]:
+def _files_in(folder: Path, role: str, split: str | None) -> tuple[list[Path], str | None]:
+    """The files to read and, if their names tell no splits apart, the split that is still to be picked."""
     for place in (folder, folder / "data"):
         if files := sorted(f for f in place.glob("*") if f.suffix.lower() in _SUFFIXES and f.name[0] != "."):
             break
     else:
         raise UserError(f"data.{role}: '{folder}' holds no {', '.join(_SUFFIXES)} file")
-    known = {*_SPLITS["train"], *_SPLITS["eval"], split}
+    known = {*SPLITS["train"], *SPLITS["eval"], split}
     words = {file: set(re.split(r"[^a-z0-9]+", file.stem.lower())) & known for file in files}
     available = [word for word in set().union(*words.values()) if word]
-    if not available and not split:
-        return files
+    if not available:
+        return files, split
     chosen = _choose_split(available, role, split, str(folder))
-    return [file for file in files if chosen in words[file]]
+    return [file for file in files if chosen in words[file]], None
 
 
 def _read_file(path: Path, prompt_columns: Collection[str]) -> Table:

@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 
 from lightrft_like.data.dataset import Dataset, InvalidRow
 from lightrft_like.data.decoding import stored_size
+from lightrft_like.data.sources import SPLITS
 from lightrft_like.data.types import Example, MediaKind, Prompt, RowError
 from lightrft_like.distributed import World
 from lightrft_like.errors import UserError
@@ -26,7 +28,7 @@ class Survey:
     rows: list[np.ndarray]  # per source, those that can be used
     dropped: int
     columns: set[str]
-    fingerprint: int  # of the prompts and answers, to notice that the data changed under a resumed run
+    fingerprint: int  # to notice that the data changed under a resumed run
     samples: list[Prompt]  # a small prompt for each kind of media, for the start-up probe
 
 
@@ -35,8 +37,10 @@ class _Findings:
     """Of one rank's share of the rows. Per-row facts are in arrays, to keep large sets small."""
 
     usable: np.ndarray  # [rows] bool
+    splits: np.ndarray  # [rows]: 1 where a `split` column says train, 2 where it names held-out data, else 0
     errors: dict[int, str] = field(default_factory=dict)
     columns: set[str] = field(default_factory=set)
+    origins: set[tuple[str, str]] = field(default_factory=set)  # (role, column)
     fingerprint: int = 0
     smallest: dict[MediaKind, tuple[int, int]] = field(default_factory=dict)  # (bytes, row)
 
@@ -52,29 +56,37 @@ def survey(dataset: Dataset, world: World, check: Callable[[Example], None]) -> 
         raise UserError(listing)
     if errors:
         log.warning("Dropped %d of %d %s rows:\n%s", len(errors), len(dataset), dataset.role, listing)
-    rows = []
+    rows, splits = [], np.concatenate([found.splits for found in findings])
     for name, span in dataset.source_ranges():
         rows.append(np.flatnonzero(usable[span.start : span.stop]) + span.start)
+        if {1, 2} <= set(np.unique(splits[rows[-1]]).tolist()):
+            rows[-1] = rows[-1][splits[rows[-1]] == (1 if dataset.role == "train" else 2)]
+            log.info(
+                "data.%s: taking the %d rows of '%s' that its split column says.", dataset.role, len(rows[-1]), name
+            )
         if not len(rows[-1]):
             raise UserError(f"data.{dataset.role}: '{name}' has no usable rows")
     columns = set().union(*(found.columns for found in findings))
     if dataset.role == "train":
-        _check_mapping(dataset, columns)
+        _report_columns(dataset, set().union(*(found.origins for found in findings)))
     smallest: dict[MediaKind, tuple[int, int]] = {}
     for kind, item in (item for found in findings for item in found.smallest.items()):
         smallest[kind] = min(item, smallest.get(kind, item))
+    if dataset.layouts.kinds and not smallest:
+        log.warning("data.%s has no media, so the model sees text only; data.columns can name a column.", dataset.role)
     samples = [dataset.group(row).prompt for row in sorted({row for _, row in smallest.values()})]
     return Survey(rows, len(errors), columns, sum(found.fingerprint for found in findings), samples)
 
 
-def _check_mapping(dataset: Dataset, columns: set[str]) -> None:
+def _report_columns(dataset: Dataset, origins: set[tuple[str, str]]) -> None:
     for role, name in dataset.config.columns.items():
-        if name and not {name.lower(), name.lower().partition(".")[0]} & (columns | {"prompt"}):
-            raise UserError(f"data.columns.{role}: the data has no column '{name}'")
+        if name and (role, name.strip().lower()) not in origins:
+            raise UserError(f"data.columns.{role}: the data has no column '{name}' that holds anything")
+    log.info("Columns: %s.", ", ".join(f"{role} from '{name}'" for role, name in sorted(origins)))
 
 
 def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -> _Findings:
-    found = _Findings(np.zeros(len(share), bool))
+    found = _Findings(np.zeros(len(share), bool), np.zeros(len(share), np.int8))
     text_tokens = np.zeros(len(share), np.int32)
     items: dict[MediaKind, np.ndarray] = defaultdict(lambda: np.zeros(len(share), np.int32))
     sizes: dict[MediaKind, np.ndarray] = defaultdict(lambda: np.zeros(len(share), np.int64))
@@ -82,6 +94,7 @@ def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -
         try:
             if (example := dataset.example(row)) is None:
                 continue
+            found.fingerprint += _digest(row, example)  # even if it is then dropped, which may change on a resume
             with dataset.naming(row):
                 check(example)
                 text_tokens[index] = _text_tokens(dataset, example)
@@ -93,10 +106,18 @@ def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -
             continue
         found.usable[index] = True
         found.columns.update(example.columns)
-        content = repr((row, example.messages, example.columns.get("answer")))
-        found.fingerprint += zlib.crc32(content.encode(errors="replace"))
+        found.origins.update(example.origins.items())
+        split = str(example.columns.get("split")).strip().lower()
+        found.splits[index] = 1 if split in SPLITS["train"] else 2 if split in SPLITS["eval"] else 0
     _measure_media(dataset, share, found, text_tokens, items, sizes)
     return found
+
+
+def _digest(row: int, example: Example) -> int:
+    """Media counts by its file's name, so that a damaged file can be replaced."""
+    cells = {name: value for name, value in example.columns.items() if isinstance(value, str | int | float)}
+    names = [media.source.name for media in example.media if isinstance(media.source, Path)]
+    return zlib.crc32(ascii((row, example.messages, example.columns.get("answer"), names, cells)).encode())
 
 
 def _text_tokens(dataset: Dataset, example: Example) -> int:

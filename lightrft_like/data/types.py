@@ -43,6 +43,8 @@ class Example:
     columns: Row
     plain: bool = False  # the user's turn was a bare string, which needs no chat template
     tools: list[Any] | None = None  # descriptions for the chat template
+    prefilled: bool = False  # the prompt ends in the assistant's opening words, which the response continues
+    origins: dict[str, str] = field(default_factory=dict)  # which column filled each role
 
 
 @dataclass(eq=False)

@@ -31,11 +31,15 @@ class Cache:
         layers = itertools.count()
 
         def write(call: Call) -> None:
-            layer, pair = next(layers), (call.key, call.value)
+            layer, pair = next(layers), (call.key.to(call.value.dtype), call.value)
             if layer == len(self._prompts):
-                size, zeros = self.capacity, call.value.new_zeros
-                self._prompts.append([zeros(size.prompts, t.shape[1], size.prompt_tokens, t.shape[3]) for t in pair])
-                self._responses.append([zeros(size.sequences, t.shape[1], size.new_tokens, t.shape[3]) for t in pair])
+                size, dtypes = self.capacity, (torch.float32, call.value.dtype)  # scores are computed in fp32
+                for stores, rows, tokens in (
+                    (self._prompts, size.prompts, size.prompt_tokens),
+                    (self._responses, size.sequences, size.new_tokens),
+                ):
+                    shapes = [(rows, tensor.shape[1], tokens, tensor.shape[3]) for tensor in pair]
+                    stores.append([call.value.new_zeros(s, dtype=d) for s, d in zip(shapes, dtypes, strict=True)])
             for store, tensor in zip(self._prompts[layer], pair, strict=True):
                 for slot, piece in zip(slots, tensor[0].split(lengths, 1), strict=True):
                     store[slot, :, : piece.shape[1]] = piece
@@ -74,10 +78,11 @@ class Cache:
         def attend(call: Call) -> Tensor:
             layer = next(layers)
             (prompt_keys, prompt_values), (keys, values) = self._prompts[layer], self._responses[layer]
-            keys[row, :, age] = call.key[0].transpose(0, 1).to(keys.dtype)
+            keys[row, :, age] = call.key[0].transpose(0, 1).to(values.dtype).float()
             values[row, :, age] = call.value[0].transpose(0, 1)
-            query = call.query[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1)).to(keys.dtype)
-            scores = [against_prompts(query, prompt_keys[:groups, :, :shared].mT), query @ keys[:count, :, :own].mT]
+            query = call.query[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1)).to(values.dtype).float()
+            with torch.autocast(self.device.type, enabled=False):  # see `exact_product`
+                scores = [against_prompts(query, prompt_keys[:groups, :, :shared].mT), query @ keys[:count, :, :own].mT]
             sinks = None if call.sinks is None else call.sinks.view(keys.shape[1], -1, 1)
             weights = call.probabilities(torch.cat(scores, -1), allowed(call.rule), sinks)
             output = weights[..., shared:] @ values[:count, :, :own]

@@ -28,7 +28,7 @@ class _Resident:
 def bytes_per_token(actor: Actor) -> int:
     calls: list[Call] = []
     actor.backbone.prefill([unanswered(Prompt([0]))], calls.append)
-    return sum((call.key.numel() + call.value.numel()) * call.value.element_size() for call in calls)
+    return sum(4 * call.key.numel() + call.value.nbytes for call in calls)
 
 
 def plan_capacity(requests: deque[Request], new_tokens: int, budget_tokens: int, max_sequences: int) -> Capacity:

@@ -17,7 +17,13 @@ from lightrft_like.models.media import stock_inputs
 def generate_stock(actor: Actor, sampler: Sampler, request: Request) -> list[Rollout]:
     """One group at a time, so that no row is padded: a recurrent layer would take padding into its state."""
     samples = [Sample(request, member) for member in range(len(request.seeds))]
+    alone = actor.backbone.text_config.model_type == "rwkv"  # its cached step mixes up the rows of a batch
+    for batch in [[sample] for sample in samples] if alone else [samples]:
+        _generate(actor, sampler, batch)
+    return [sample.rollout() for sample in samples]
 
+
+def _generate(actor: Actor, sampler: Sampler, samples: list[Sample]) -> None:
     def choose(_: Tensor, logits: Tensor) -> Tensor:
         running = [row for row, sample in enumerate(samples) if not sample.finish_reason]
         if running:
@@ -32,7 +38,7 @@ def generate_stock(actor: Actor, sampler: Sampler, request: Request) -> list[Rol
     # Not `num_return_sequences`: that repeats each clip in place, so samples of a two-clip prompt hear the wrong ones.
     inputs = {
         name: torch.cat([value] * len(samples)) if isinstance(value, Tensor) else value * len(samples)
-        for name, value in stock_inputs(request.prompt, [], actor.backbone.device).items()
+        for name, value in stock_inputs(samples[0].request.prompt, [], actor.backbone.device).items()
     }
     settings = GenerationConfig(do_sample=False, max_new_tokens=sampler.config.max_new_tokens, use_cache=True)
     # `generate` fills every setting that is left open from the checkpoint's own, so those are put aside.
@@ -43,4 +49,3 @@ def generate_stock(actor: Actor, sampler: Sampler, request: Request) -> list[Rol
             logits_processor=LogitsProcessorList([choose]),
             stopping_criteria=StoppingCriteriaList([finished]),
         )
-    return [sample.rollout() for sample in samples]

@@ -30,6 +30,12 @@ class MaskRule:
         zero = queries.new_zeros(())
         return self.function(zero, zero, queries, keys)
 
+    def __getitem__(self, slices: tuple[slice, ...]) -> "MaskRule":
+        """Gemma 4 slices its mask, without effect where there is no cache."""
+        if any(part.start or part.stop is not None for part in slices):
+            raise TypeError("the model cuts its attention mask")
+        return self
+
 
 @dataclass(frozen=True)
 class Call:
@@ -54,6 +60,12 @@ class Call:
             return scores.softmax(-1).to(self.value.dtype)
         scores = torch.cat([scores, sinks.float().expand(*scores.shape[:-1], 1)], -1)
         return scores.softmax(-1)[..., :-1].to(self.value.dtype)
+
+
+def exact_product(queries: Tensor, keys: Tensor) -> Tensor:
+    """Scores in fp32, as fused kernels keep them. Qwen's reach the thousands, where bf16 steps by 8 or more."""
+    with torch.autocast(queries.device.type, enabled=False):
+        return queries.float() @ keys.float()
 
 
 Attend = Callable[[Call], Tensor]  # -> [1, tokens, heads, dim]
@@ -91,18 +103,22 @@ class Segments:
     def _attend(self, call: Call, rule: MaskRule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """The queries are the last tokens of the keys' sequence."""
         queries, keys = query.shape[2], key.shape[2]
-        if call.softcap or call.sinks is not None:
-            repeats = query.shape[1] // key.shape[1]
-            scores = query @ key.repeat_interleave(repeats, 1).mT
-            sinks = None if call.sinks is None else call.sinks.view(-1, 1, 1)
-            weights = call.probabilities(scores, self._mask(rule, queries, keys, key.device), sinks)
-            return weights @ value.repeat_interleave(repeats, 1)
-        causal = rule.function is causal_mask_function
-        mask = causal_lower_right(queries, keys) if causal else self._mask(rule, queries, keys, key.device)
         # Under autocast, rotary embeddings leave queries and keys in fp32 and values in bf16.
         query, key = query.to(value.dtype), key.to(value.dtype)
-        grouped = query.shape[1] != key.shape[1]
-        return scaled_dot_product_attention(query, key, value, mask, scale=call.scale, enable_gqa=grouped)
+        explicit = call.softcap or call.sinks is not None
+        if rule.function is causal_mask_function and not explicit:
+            bias = None if queries == keys else causal_lower_right(queries, keys)
+            grouped = query.shape[1] != key.shape[1]
+            return scaled_dot_product_attention(
+                query, key, value, bias, 0.0, bias is None, scale=call.scale, enable_gqa=grouped
+            )
+        # The GPU kernels that take a mask have not always taken grouped heads.
+        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+        mask = self._mask(rule, queries, keys, key.device)
+        if not explicit:
+            return scaled_dot_product_attention(query, key, value, mask, scale=call.scale)
+        sinks = None if call.sinks is None else call.sinks.view(-1, 1, 1)
+        return call.probabilities(exact_product(query, key.mT), mask, sinks) @ value
 
     def _mask(self, rule: MaskRule, queries: int, keys: int, device: torch.device) -> Tensor:
         if (rule, queries, keys) not in self._masks:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,10 @@ from lightrft_like.models.attention import SHARED_ATTENTION, Attend, Call, Segme
 from lightrft_like.models.batching import Layout, MicroBatch, Packer, filler
 from lightrft_like.models.hooks import attribute_set, forward_replaced
 
+# How samples are laid out: a group in one row; a padded row each; or, where a model's mask depends on its media and
+# cannot be shared, one sample to a pass.
+Path = Literal["shared", "padded", "single"]
+
 
 class Backbone(nn.Module):
     """Always in eval mode, which switches off every kind of dropout and routing noise at once."""
@@ -27,7 +31,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.model = model.eval()
         self.multimodal = multimodal
-        self.shared = False
+        self.path: Path = "padded"
         self.sequence: SequenceGroup | None = None
         self.text_config = self.decoder.config if multimodal else model.config
         self._stock_attention = self.text_config._attn_implementation
@@ -52,11 +56,17 @@ class Backbone(nn.Module):
 
     @property
     def packer(self) -> Packer:
-        return Packer(self.shared, _switch_length(self.text_config), not self.fixed_towers)
+        return Packer(
+            self.shared, 1 if self.path == "single" else _switch_length(self.text_config), not self.fixed_towers
+        )
 
-    def share_prompts(self, shared: bool) -> None:
-        self.shared = shared
-        self.text_config._attn_implementation = SHARED_ATTENTION if shared else self._stock_attention
+    @property
+    def shared(self) -> bool:
+        return self.path == "shared"
+
+    def take(self, path: Path) -> None:
+        self.path = path
+        self.text_config._attn_implementation = SHARED_ATTENTION if self.shared else self._stock_attention
 
     @contextmanager
     def stock(self) -> Iterator[Any]:
@@ -97,7 +107,8 @@ class Backbone(nn.Module):
                 replace(layout, grid=layout.grid.chunk(ranks.size, 1)[ranks.rank]),
                 size // ranks.size * ranks.rank,
             )
-        recorded = [self._record(group.prompt) for group in batch]
+        room = size - len(batch[0].prompt.ids) if self.path == "single" else 0
+        recorded = [self._record(group.prompt, room) for group in batch]
         options = {"output_router_logits": True} if with_imbalance else {}
         states, output = self._run(self._inputs(layout, recorded, ranks) | options)
         places = layout.predictors.to(device) - first
@@ -125,11 +136,14 @@ class Backbone(nn.Module):
         """One token of each running sequence, side by side in one row."""
         return self._run({"input_ids": ids[None], "position_ids": positions[None], "attend": attend})[0]
 
-    def _record(self, prompt: Prompt) -> media.Inputs | None:
+    def _record(self, prompt: Prompt, room: int = 0) -> media.Inputs | None:
+        """`room` blank tokens follow the prompt, so that the model's masks cover a response too."""
         if not prompt.media:
             return None
         with self.towers_remembered(prompt):
-            return media.record_decoder_inputs(self.model, self.decoder, media.stock_inputs(prompt, [], self.device))
+            return media.record_decoder_inputs(
+                self.model, self.decoder, media.stock_inputs(prompt, [0] * room, self.device)
+            )
 
     def _inputs(
         self,
@@ -140,7 +154,11 @@ class Backbone(nn.Module):
     ) -> media.Inputs:
         if any(recorded):
             pool = media.stock_inputs(Prompt(layout.ids.tolist()), [], self.device)
-            inputs = media.arrange(layout, recorded, media.record_decoder_inputs(self.model, self.decoder, pool))
+            text = media.record_decoder_inputs(self.model, self.decoder, pool)
+            single = recorded[0] if self.path == "single" else None
+            inputs = (
+                media.answered(single, text, layout.segments[0][0]) if single else media.arrange(layout, recorded, text)
+            )
         else:
             inputs = {"input_ids": layout.ids[layout.grid].to(self.device)}
             if self.shared:
@@ -153,9 +171,9 @@ class Backbone(nn.Module):
 
     def _run(self, inputs: media.Inputs) -> tuple[Tensor, Any]:
         """The states, [tokens, hidden], and the model's own output."""
-        tokens = inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"]
+        tokens = inputs["inputs_embeds" if "inputs_embeds" in inputs else "input_ids"]
         # Without a mask, transformers would read restarting positions as packed, unrelated sequences.
-        inputs |= {"attention_mask": tokens.new_ones(tokens.shape[:2], dtype=torch.long), "use_cache": False}
+        inputs = {"attention_mask": tokens.new_ones(tokens.shape[:2], dtype=torch.long), **inputs, "use_cache": False}
         if self.multimodal:
             output = self.decoder(**inputs)
             return output.last_hidden_state.flatten(0, 1), output

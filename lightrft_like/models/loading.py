@@ -16,7 +16,7 @@ from lightrft_like.data.types import Prompt
 from lightrft_like.distributed import World
 from lightrft_like.errors import UserError, import_extra
 from lightrft_like.models.actor import Actor, Critic
-from lightrft_like.models.backbone import Backbone
+from lightrft_like.models.backbone import Backbone, Path
 from lightrft_like.models.head import HeadShape
 from lightrft_like.models.lora import add_adapter
 from lightrft_like.models.probe import choose_path, measure_head
@@ -28,7 +28,7 @@ class ModelLoader:
     def __init__(self, config: ModelConfig, pretrained: Pretrained, samples: Sequence[Prompt], world: World) -> None:
         """`samples` are prompts with media, for the probe."""
         self.config, self.pretrained, self.samples, self.world = config, pretrained, samples, world
-        self._findings: dict[str, tuple[HeadShape, bool]] = {}  # by path
+        self._findings: dict[str, tuple[HeadShape, Path]] = {}  # by path
 
     def actor(self, dtype: torch.dtype = torch.float32) -> Actor:
         """In fp32. `dtype` is what quantised layers compute in."""
@@ -50,6 +50,8 @@ class ModelLoader:
         with _all_cores(world):
             quantised = _four_bits(pretrained, world.device) if config.load_in_4bit else {}
             model = read_model(config, pretrained, **quantised) if real else empty_model(config, pretrained)
+            for parameter in model.parameters():  # some constructors fix a table that `from_pretrained` frees again
+                parameter.requires_grad_(parameter.is_floating_point())
             backbone = Backbone(model, pretrained.multimodal)
             if config.uses_lora:
                 add_adapter(model, config, backbone.towers if config.freeze_towers else {}, real)
@@ -60,22 +62,22 @@ class ModelLoader:
                 self._findings[pretrained.path] = world.on_main(lambda: self._probe(backbone, pretrained))
         for layer in four_bit:
             layer.compute_dtype = dtype
-        shape, shared = self._findings[pretrained.path]
-        backbone.share_prompts(shared)
+        shape, path = self._findings[pretrained.path]
+        backbone.take(path)
         if config.freeze_towers:
             backbone.freeze_towers()
         if config.gradient_checkpointing:
             backbone.checkpoint_layers()
         return Actor(backbone, shape)
 
-    def _probe(self, backbone: Backbone, pretrained: Pretrained) -> tuple[HeadShape, bool]:
+    def _probe(self, backbone: Backbone, pretrained: Pretrained) -> tuple[HeadShape, Path]:
         device = self.world.device
         if device.type == "cuda" and 4 * backbone.model.num_parameters() < torch.cuda.mem_get_info(device)[0] / 2:
             backbone.to(device)
         actor = Actor(backbone, measure_head(backbone, pretrained.vocabulary))
         path = choose_path(actor, self.config.attention, pretrained.ordinary_ids, self.samples)
         log.info("%s runs on %s.", pretrained.path, path)
-        return actor.shape, backbone.shared
+        return actor.shape, backbone.path
 
 
 def read_model(config: ModelConfig, pretrained: Pretrained, **options: Any) -> Any:

@@ -135,6 +135,15 @@ def arrange(layout: Layout, prompts: list[Inputs | None], text: Inputs) -> Input
     return inputs | {"position_ids": positions[..., grid]}
 
 
+def answered(recorded: Inputs, text: Inputs, prompt_length: int) -> Inputs:
+    """Inputs recorded on a prompt and blank tokens, with the response from `text` in place of those."""
+    responses = _per_token(text, text["inputs_embeds"].shape[1])
+    return recorded | {
+        name: torch.cat([recorded[name][:, :prompt_length], value[:, prompt_length:]], 1)
+        for name, value in responses.items()
+    }
+
+
 def _per_token(recorded: Inputs, length: int) -> dict[str, Tensor]:
     return {
         name: value

@@ -11,7 +11,7 @@ from lightrft_like.data.types import Group, Prompt, Rollout
 from lightrft_like.errors import UserError, first_line
 from lightrft_like.models import media
 from lightrft_like.models.actor import Actor
-from lightrft_like.models.backbone import Backbone
+from lightrft_like.models.backbone import Backbone, Path
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.models.head import HeadShape
 from lightrft_like.models.hooks import attribute_set, forward_replaced
@@ -55,14 +55,14 @@ def choose_path(actor: Actor, wanted: str, tokens: Sequence[int], prompts: Seque
     with _small_windows(backbone), attribute_set(backbone, "fixed_towers", backbone.towers):
         expected = {r: _stock_logprobs(actor, group, r) for group in groups for r in group.rollouts}
         obstacle = "model.attention is 'plain'" if wanted == "plain" else _other_layers(backbone)
-        obstacle = obstacle or _mismatch(actor, True, groups, expected)
+        obstacle = obstacle or _mismatch(actor, "shared", groups, expected)
         if obstacle is None:
             return "shared-prompt attention, which matched the stock forward pass"
         if wanted == "shared":
             raise UserError(f"model.attention: prompts cannot be shared in this model: {obstacle}")
-        if failure := _mismatch(actor, False, groups, expected):
+        if _mismatch(actor, "padded", groups, expected) and (failure := _mismatch(actor, "single", groups, expected)):
             raise UserError(f"model.path: this architecture is not supported on the plain path: {failure}")
-    return f"the plain padded path, because {obstacle}"
+    return f"the plain {backbone.path} path, because {obstacle}"
 
 
 def _groups(tokens: Sequence[int], prompts: Sequence[Prompt]) -> list[Group]:
@@ -95,8 +95,8 @@ def _other_layers(backbone: Backbone) -> str | None:
     return None
 
 
-def _mismatch(actor: Actor, shared: bool, groups: list[Group], expected: dict[Rollout, Tensor]) -> str | None:
-    actor.backbone.share_prompts(shared)
+def _mismatch(actor: Actor, path: Path, groups: list[Group], expected: dict[Rollout, Tensor]) -> str | None:
+    actor.backbone.take(path)
     try:
         batches = actor.backbone.packer.pack(groups, _BUDGET)
         errors = [actor(batch)[0] - torch.cat([expected[r] for r in rollouts_of(batch)]) for batch in batches]

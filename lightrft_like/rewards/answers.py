@@ -1,6 +1,7 @@
 """Finding the final answer in a completion or a reference."""
 
 import re
+from decimal import Decimal
 from typing import Any
 
 _ANSWER_TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
@@ -40,8 +41,13 @@ def final_answer(text: str) -> str:
 
 def references_of(answer: Any) -> list[str]:
     """The acceptable answers in a row's `answer`, which may be a worked solution, a number or a list."""
+    if isinstance(answer, str) and re.match(r"""\s*\[\s*["']""", answer):  # a list, as a CSV cell holds it
+        answer = [single or double for single, double in re.findall(r"""'([^']*)'|"([^"]*)\"""", answer)]
+    answer = answer.tolist() if hasattr(answer, "tolist") else answer
     values = answer if isinstance(answer, list | tuple) else [answer]
-    return [final_answer(str(value)) for value in values if value is not None and str(value).strip()]
+    # A column of whole numbers becomes floats as soon as one cell is empty.
+    texts = [f"{Decimal(repr(value)).normalize():f}" if isinstance(value, float) else value for value in values]
+    return [final_answer(str(text)) for text in texts if text is not None and str(text).strip()]
 
 
 def _last_box(text: str) -> str | None:

@@ -39,7 +39,7 @@ def get(name: str) -> RewardFunction:
     if name in BUILT_IN:
         return BUILT_IN[name]
     location, colon, attribute = name.rpartition(":")
-    if not colon:
+    if not colon or not (location.endswith(".py") or location.partition(".")[0].isidentifier()):
         options = f"{', '.join(BUILT_IN)}, module:function or file.py:function"
         raise UserError(f"rewards: unknown reward '{name}'; expected {options}.{suggestion(name, BUILT_IN)}")
     module = _import_file(Path(location).expanduser()) if location.endswith(".py") else _import_module(location)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,10 @@ _LAST_NUMBER = re.compile(rf"(?:(?<![\w)])-\$?)?(?:{_DIGITS})(?:/\d+)?", re.ASCI
 _MATHS = re.compile(
     r"\\\((.+?)\\\)|\\\[(.+?)\\\]|\$\$(.+?)\$\$|(?<![\\\d])\$(?=\S)([^$\n]+?)(?<=\S)\$(?!\d)", re.DOTALL
 )
+_WORDS = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{2,} +[a-zA-Z\d$]|\d +[a-zA-Z]{3,}")
+_SPACED_THOUSANDS = re.compile(r"-?\d{1,3}(?:\s\d{3})+(?:\.\d+)?")
+_MAGNITUDES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALED = re.compile(rf"(?<![\d.,])(\d{{1,9}}(?:\.\d{{1,9}})?) +({'|'.join(_MAGNITUDES)})\b")
 _TAIL = 2000  # an unmarked answer is near the end; marked ones are found anywhere
 
 
@@ -31,7 +36,7 @@ def math(
 ) -> list[float | None]:
     """1 if the final answer equals the reference mathematically, else 0, as also when the check times out."""
     cases = [
-        [(reference, _candidate(text_of(completion))) for reference in references_of(references)]
+        [(_tidied(reference), _candidate(text_of(completion))) for reference in references_of(references)]
         for completion, references in zip(completions, answer, strict=True)
     ]
     distinct = list(dict.fromkeys(case for alternatives in cases for case in alternatives))
@@ -44,17 +49,22 @@ def math(
 
 def _candidate(completion: str) -> str:
     """The marked answer; failing that, the last formula or number."""
-    text = conclusion(completion)
-    marked = marked_answer(text)
-    if marked is not None and not re.search(
-        r"(?<![\\{a-zA-Z])[a-zA-Z]{2,} +[a-zA-Z\d$]|\d +[a-zA-Z]{3,}", _bare(marked)
-    ):
-        return marked
-    text = (text if marked is None else marked)[-_TAIL:]
+    marked = marked_answer(text := conclusion(completion))
+    text = _tidied(text[-_TAIL:] if marked is None else marked)
+    if marked is not None and (len(text) > _TAIL or not _WORDS.search(_bare(text))):
+        return text
     formulas, numbers = list(_MATHS.finditer(text)), list(_LAST_NUMBER.finditer(text))
-    if formulas and (not numbers or numbers[-1].start() < formulas[-1].end()):
-        return next(group for group in formulas[-1].groups() if group)
-    return numbers[-1][0].replace("$", "") if numbers else marked or text.strip()
+    loose = [number for number in numbers if not any(f.start() <= number.start() < f.end() for f in formulas)]
+    found = sorted([*formulas, *loose], key=lambda match: match.start())
+    if marked is not None and len(found) > 1:
+        return ""  # a sentence with several values, such as "3 or 4", commits to none of them
+    return next((group for group in found[-1].groups() if group), found[-1][0].replace("$", "")) if found else text
+
+
+def _tidied(text: str) -> str:
+    text = text.strip().replace("\N{MINUS SIGN}", "-")
+    text = _SCALED.sub(lambda match: f"{Decimal(match[1]).scaleb(_MAGNITUDES[match[2]]):f}", text)
+    return "".join(text.split()) if _SPACED_THOUSANDS.fullmatch(text) else text
 
 
 def _bare(answer: str) -> str:

@@ -8,7 +8,9 @@ from typing import Any
 from lightrft_like.rewards.answers import conclusion, final_answer, references_of, text_of
 
 _LETTER_ALONE = re.compile(r"[(\[]?([A-Za-z])[)\].:]*")
-_LETTER_NAMED = re.compile(r"(?i:answer|option|choice)(?i:\s+is|\s*:|\s)\s*:?[\s*]*\(?([A-Z])(?![\w'])(?! [a-z]{2})")
+_LETTER_NAMED = re.compile(
+    r"(?i:answer|option|choice)(?i:\s+is|\s*:|\s)\s*:?[\s*]*\(?(?![AI] [a-z]{2})([A-Z])(?![\w'])"
+)
 _LETTER_LABEL = re.compile(r"\(([A-Z])\)|(?:^|\s)([A-Z])[).:]\s")
 
 
@@ -57,11 +59,13 @@ def _normal(text: str) -> str:
 
 
 def _right_option(reference: Any, options: list[str]) -> int | str | None:
-    if isinstance(reference, int):
-        return reference
     if not (texts := references_of(reference)):
         return None
-    if texts[0].isdigit() and options and texts[0] not in options:
+    if isinstance(reference, int | float) and reference in range(len(options) or 26):
+        return int(reference)
+    if _normal(texts[0]) in options:  # before letters: the options may be musical notes
+        return options.index(_normal(texts[0]))
+    if texts[0].isdecimal() and int(texts[0]) < len(options):
         return int(texts[0])  # an index, read from CSV
     return _picked_option(texts[0], options)
 

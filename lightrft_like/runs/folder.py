@@ -13,7 +13,7 @@ import yaml
 from lightrft_like.config import Config, load_config
 from lightrft_like.errors import UserError
 from lightrft_like.runs import files
-from lightrft_like.runs.checkpoints import list_checkpoints
+from lightrft_like.runs.checkpoints import list_checkpoints, read_state
 
 Record = dict[str, Any]
 _HEADER = "# The resolved configuration of this run, written by lightrft-like.\n"
@@ -23,13 +23,21 @@ _RESULTS = ("model", "model-ema", "adapter", "checkpoints", "trajectories", "met
 def read_records(path: Path) -> list[Record]:
     """A last line that a crash cut short is left out."""
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines if line.strip()]
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}: remove the damaged line {error.doc:.80}") from None
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _line(record: Record) -> str:
-    """Strict JSON, which has no NaN."""
-    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
-    return json.dumps(finite, ensure_ascii=True, default=str) + "\n"
+    return json.dumps(_finite(record), default=str) + "\n"
 
 
 class RunFolder:
@@ -53,9 +61,14 @@ class RunFolder:
         if not (stored.is_file() and stored.read_bytes().startswith(_HEADER.encode())):
             if foreign := [name for name in (*_RESULTS, stored.name) if (self.path / name).exists()]:
                 raise UserError(f"run.output_dir: '{self.path}' holds a '{foreign[0]}' that this run would overwrite")
-        elif self._has_trained() and (conflicts := config.conflicts(load_config(stored))):
+        elif self._has_trained() and (conflicts := config.conflicts(self._earlier(stored))):
             listing = "".join(f"\n  {conflict}" for conflict in conflicts)
             raise UserError(f"run.output_dir: '{self.path}' holds another configuration; use a new folder{listing}")
+
+    def _earlier(self, stored: Path) -> Config:
+        """From the checkpoint, if there is one: config.yaml may be the very file that the user has edited."""
+        saved = list_checkpoints(self.checkpoints)
+        return load_config(read_state(saved[-1])["config"] if saved else stored)
 
     def _has_trained(self) -> bool:
         steps = (record["step"] for record in read_records(self.metrics))

@@ -25,11 +25,13 @@ class Replicated(Strategy):
         return (_Resting if self.config.offload_reference else Runner)(self._placed(module.requires_grad_(False)), self)
 
     def _placed(self, module: Any) -> nn.Module:
-        # Autocast would round a frozen projection to the same values at every call.
+        # A frozen projection would be rounded to the same values at every call.
         head = module.backbone.model.get_output_embeddings()
         for part in module.modules():
-            if type(part) is nn.Linear and part is not head and not part.weight.requires_grad:
-                part.weight.data = part.weight.data.to(self.dtype)
+            if (type(part) is nn.Linear and part is not head) or type(part).__name__.endswith("Experts"):
+                for weight in part.parameters(recurse=False):
+                    if weight.ndim > 1 and not any(p.requires_grad for p in part.parameters()):
+                        weight.data = weight.data.to(self.dtype)
         place(module.modules(), self.world)
         return module
 

@@ -4,6 +4,7 @@ The decoder's layers are sharded one by one. Everything else (embeddings, head, 
 per micro-batch. So the collectives are the same on every rank, whatever media each has, with no dummy image.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -17,8 +18,10 @@ def split_units(module: Any) -> tuple[list[nn.Module], list[nn.Module]]:
     layers: list[nn.Module] = []
     inside: set[nn.Module] = set()
     decoder = set(module.backbone.decoder.modules())
+    uses = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
     for layer in module.backbone.layers:
-        if layer in decoder and layer not in inside:
+        # A layer that shares a weight with another (Zamba) would get a copy of its own.
+        if layer in decoder and layer not in inside and all(uses[p] == 1 for p in layer.parameters()):
             layers.append(layer)
             inside.update(layer.modules())
     return layers, [part for part in module.modules() if part not in inside]

@@ -1,5 +1,6 @@
 """What every trainer is built from, and the interface that the loop drives."""
 
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from lightrft_like.models.loading import ModelLoader
 from lightrft_like.runs.folder import Record
 from lightrft_like.strategies import Learner, Strategy
 
+log = logging.getLogger(__name__)
 _SMALLER_PASS = (
     "lower strategy.max_tokens_per_batch, set model.gradient_checkpointing, or shard with strategy.name fsdp"
 )
@@ -65,7 +67,9 @@ class Job:
         for loaded in load_ahead(dataset, shares):
             errors = self.world.concatenate([str(item) for item in loaded if isinstance(item, InvalidRow)])
             if errors and not dataset.config.drop_invalid:
-                raise InvalidRow(f"{errors[0]}\nMend it or set data.drop_invalid; the same command then resumes.")
+                raise InvalidRow(f"{errors[0]}\nReplace the file or set data.drop_invalid, and the run resumes.")
+            for error in errors:
+                log.warning("Dropped %s", error)
             yield [item for item in loaded if isinstance(item, Group)], errors
 
 

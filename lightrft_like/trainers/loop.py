@@ -37,6 +37,7 @@ class Loop:
         for role, found in surveys.items():
             trainer.check_data(role, found)
         self.survey = surveys["train"]
+        self.fingerprints = {role: found.fingerprint for role, found in surveys.items()}
         self.eval_rows = np.concatenate(surveys["eval"].rows)[: config.data.max_eval_rows].tolist() if job.eval else []
         weights = [source.weight for source in job.train.sources if source.weight]
         self.order = Order(self.survey.rows, weights, config.run.seed, config.data.shuffle)
@@ -74,8 +75,9 @@ class Loop:
     def _start(self) -> None:
         job, checkpoint = self.job, self.checkpoints.latest()
         stored = read_state(checkpoint) if checkpoint else {}
-        if stored and stored["data_fingerprint"] != self.survey.fingerprint:
-            raise UserError(f"data.train: its prompts or answers have changed since {checkpoint}; use a new folder")
+        for role, fingerprint in self.fingerprints.items():
+            if stored and stored["data_fingerprints"].get(role) != fingerprint:
+                raise UserError(f"data.{role}: its rows have changed since {checkpoint}; use a new folder")
         if stored and stored["step"] > job.last_step:
             raise UserError(f"run.max_steps: {checkpoint} is already past step {job.last_step}")
         if stored and job.config.optim.optimizer != "adamw" and stored["layout"] != job.strategy.layout:
@@ -107,9 +109,12 @@ class Loop:
         job.seconds = {}
         with job.phase("data"):
             groups, dropped = next(batches)
-        for complaint in dropped:
-            log.warning("Dropped %s", complaint)
-        record, trajectories = self.trainer.step(step, groups)
+        try:
+            record, trajectories = self.trainer.step(step, groups)
+        except Exception:
+            if self.world.size == 1 and not self.world.stop.deferred:  # with more ranks, they could not agree to save
+                self._save()
+            raise
         if self.average:
             self.average.update()
         if self.settings.save_trajectories and (trajectories := self.world.concatenate(trajectories)):
@@ -156,7 +161,7 @@ class Loop:
 
     def _save(self) -> None:
         job, state = self.job, self.state
-        facts = {"data_fingerprint": self.survey.fingerprint, "layout": job.strategy.layout}
+        facts = {"data_fingerprints": self.fingerprints, "layout": job.strategy.layout}
         whole = {**state, **facts, "config": job.config.model_dump(mode="json")}
         if state["step"] > self._saved_step:
             self.checkpoints.save(whole, self._parts())

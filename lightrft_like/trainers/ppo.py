@@ -112,7 +112,10 @@ class OnlineTrainer(Trainer):
             logged.append(self._reward(groups, step))
             scored += [Group(Prompt([]), group.rollouts, group.row) for group in groups]
         everyone = sorted(job.world.concatenate(scored), key=lambda group: group.row)
-        record = summaries.of_samples(everyone, job.world.concatenate(logged)) | {"count": len(everyone)}
+        record = summaries.of_samples(everyone, job.world.concatenate(logged)) | {
+            "count": len(everyone),
+            "dropped_rows": len(rows) - len(everyone),
+        }
         return {f"eval/{name}": value for name, value in record.items()}
 
     def score(self, evaluation: Record) -> float | None:

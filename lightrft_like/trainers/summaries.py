@@ -32,6 +32,7 @@ def of_samples(groups: Sequence[Group], logged: Sequence[Mapping[str, list[float
         **{f"reward/{label}": _mean([rollout.rewards[label] for rollout in rollouts]) for label in labels},
         **{f"logged/{name}": _mean([value for part in logged for value in part.get(name, ())]) for name in names},
         "unscored": len(rollouts) - len(scored),
+        **{f"unscored/{label}": sum(rollout.rewards[label] is None for rollout in rollouts) for label in labels},
         "completion_tokens": sum(len(rollout.ids) for rollout in rollouts),
         "completion_length": _mean([len(rollout.ids) for rollout in rollouts]),
         "truncated": _mean([rollout.finish_reason == "length" for rollout in rollouts]),
