@@ -113,6 +113,7 @@ def test_choice(answer):
 def test_a_reference_is_an_options_text_before_it_is_a_letter():
     assert score("choice", "(C) D", "D", choices=["G", "A#", "D", "E"]) == 1
     assert score("choice", "C", 4, choices=[2, 3, 4, 5]) == 1
+    assert [score("math", text, "B", choices=["4", "7"]) for text in ("Answer: B", "7", "A")] == [1, 1, 0]
     assert score("exact_match", "180", 180.0) == 1
 
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from lightrft_like.rewards.answers import conclusion, marked_answer, references_of, text_of
+from lightrft_like.rewards.rules import choice
 
 TIMEOUT_SECONDS = 5.0
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
@@ -32,7 +33,11 @@ _TAIL = 2000  # an unmarked answer is near the end; marked ones are found anywhe
 
 
 def math(
-    completions: Sequence[Any], answer: Sequence[Any], log_metric: Callable[[str, float], None] | None = None, **_: Any
+    completions: Sequence[Any],
+    answer: Sequence[Any],
+    log_metric: Callable[[str, float], None] | None = None,
+    choices: Sequence[Any] | None = None,
+    **_: Any,
 ) -> list[float | None]:
     """1 if the final answer equals the reference mathematically, else 0, as also when the check times out."""
     cases = [
@@ -44,7 +49,11 @@ def math(
         verdicts = dict(zip(distinct, threads.map(lambda case: _check(*case), distinct), strict=True))
     if log_metric:
         log_metric("math_timeouts", sum(any(verdicts[case] is None for case in options) for options in cases))
-    return [float(any(verdicts[case] for case in options)) if options else None for options in cases]
+    scores = [float(any(verdicts[case] for case in options)) if options else None for options in cases]
+    for index, options in enumerate(choices or ()):  # sets such as MATH-Vision mix open and lettered questions
+        if options and re.fullmatch("[A-Z]", str(answer[index])):
+            (scores[index],) = choice([completions[index]], [answer[index]], [options])
+    return scores
 
 
 def _candidate(completion: str) -> str:
