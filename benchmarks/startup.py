@@ -37,8 +37,8 @@ def measure(path: str) -> None:
     from lightrft_like.distributed import World
 
     model = ModelConfig(path="HuggingFaceTB/SmolVLM-256M-Instruct", processor_kwargs={"do_image_splitting": False})
-    encoder, start = Encoder(Pretrained(model), DataConfig()), time.perf_counter()
-    dataset = Dataset("train", path, encoder, False, 8000)
+    encoder, start = Encoder(Pretrained(model), DataConfig(train=path)), time.perf_counter()
+    dataset = Dataset("train", None, encoder, False, 8000)
     survey(dataset, World(), lambda _: None)
     dataset.group(0)
     seconds, memory = time.perf_counter() - start, psutil.Process().memory_info()

@@ -109,8 +109,12 @@ def _read_file(path: Path, prompt_columns: Collection[str]) -> Table:
 
 def _read_parquet(path: Path) -> Table:
     """Through a memory-mapped copy in the `datasets` cache, because parquet cannot be read a row at a time."""
+    import pyarrow.dataset
+
+    streaming = pyarrow.dataset.ParquetFragmentScanOptions(pre_buffer=False)  # or it keeps all that it has read
     try:
-        dataset = _datasets().Dataset.from_parquet(glob.escape(str(path.resolve())), batch_size=256)
+        name = glob.escape(str(path.resolve()))
+        dataset = _datasets().Dataset.from_parquet(name, batch_size=256, fragment_scan_options=streaming)
     except Exception as error:  # pyarrow's errors arrive wrapped in several classes
         raise UserError(f"{path}: not a readable parquet file: {first_line(error.__cause__ or error)}") from error
     return Table(str(path), ArrowRows(dataset), path.parent)
