@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a lightrft-like command on this node's share of a job:
+# Runs a lightrft-like command, or a Python script that calls the API, on this node's share of a job:
 #   NNODES=2 NODE_RANK=0 MASTER_ADDR=node0 examples/launch.sh train --config run.yaml
 set -euo pipefail
 
@@ -11,7 +11,8 @@ fi
 # After a signal the ranks save a checkpoint, which for a large model outlasts torchrun's default of 30 seconds.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 
+[[ ${1:-} == *.py ]] || set -- -m lightrft_like "$@"
 exec "$python" -m torch.distributed.run \
   --nnodes "${NNODES:-1}" --node-rank "${NODE_RANK:-0}" --nproc-per-node "$ranks" \
   --master-addr "${MASTER_ADDR:-127.0.0.1}" --master-port "${MASTER_PORT:-29500}" \
-  -m lightrft_like "$@"
+  "$@"

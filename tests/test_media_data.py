@@ -244,13 +244,19 @@ def test_start_up_decodes_only_a_few_rows(omni, monkeypatch):
     assert len(decoded) < 10
 
 
-def test_a_file_found_corrupt_in_a_step_is_named_and_can_then_be_dropped(omni, tmp_path):
+@pytest.mark.parametrize("size", [2, 1], ids=["some rows left", "no rows left"])
+def test_a_file_found_corrupt_in_a_step_is_named_and_can_then_be_dropped(omni, tmp_path, size):
     png = encoded(PICTURE)
     rows = [{"prompt": "q", "image": bytes(len(png)) if row == 7 else png} for row in range(8)]
-    options = {"data__shuffle": False, "run__max_steps": 4, "run__save_every": 0}
+    options = {
+        "data__shuffle": False,
+        "run__max_steps": 8 // size,
+        "run__save_every": 0,
+        "rollout__prompts_per_step": size,
+    }
     with pytest.raises(UserError, match="data, row 8: the image"):
         lightrft_like.train(settings_for(omni, tmp_path, **options), [low_ids], rows)
-    assert (tmp_path / "checkpoints/step-000003").exists()
+    assert (tmp_path / f"checkpoints/step-{8 // size - 1:06d}").exists()
     result = lightrft_like.train(settings_for(omni, tmp_path, data__drop_invalid=True, **options), [low_ids], rows)
-    assert [line["dropped_rows"] for line in result.metrics] == [0, 0, 0, 1]
+    assert [line["dropped_rows"] for line in result.metrics] == [0] * (8 // size - 1) + [1]
     assert {sample["row"] for sample in trajectories(tmp_path)} == set(range(7))

@@ -5,8 +5,16 @@ import itertools
 
 import pytest
 import torch
-from helpers import flat, relative_error, trajectories, untimed, weights
+from helpers import actor_of, flat, random_groups, relative_error, stock_model, trajectories, untimed, weights
 from launch import run_cases, stored, train_case
+
+from lightrft_like.config import ModelConfig, OptimConfig, StrategyConfig
+from lightrft_like.data.pretrained import Pretrained
+from lightrft_like.distributed import World
+from lightrft_like.experience.dealer import Dealer
+from lightrft_like.models.batching import Packer
+from lightrft_like.models.loading import ModelLoader
+from lightrft_like.strategies import make_strategy
 
 STRATEGIES = {
     "ddp": {"strategy__name": "ddp"},
@@ -173,3 +181,29 @@ def test_8_bit_state_resumes_exactly_under_the_same_strategy(moved, name):
     assert any(tensor.dtype == torch.uint8 for tensor in stored(moved / f"8bit-{name}").values())
     assert torch.equal(weights(moved / f"8bit-{name}"), weights(moved / f"whole-{name}"))
     assert untimed(moved / f"8bit-{name}") == untimed(moved / f"whole-{name}")
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "deepspeed"])
+def test_bf16_leaves_the_rotary_frequencies_of_every_copy_alone(llama, name):
+    strategy = make_strategy(StrategyConfig(name=name), "bf16", World())
+    actor, reference = strategy.learner(actor_of(llama), OptimConfig()), strategy.frozen(actor_of(llama))
+    expected = stock_model(llama).model.rotary_emb.inv_freq
+    with actor.whole() as sampled:
+        for module in (actor.module, reference.module, sampled):
+            assert torch.equal(module.backbone.decoder.rotary_emb.inv_freq, expected)
+
+
+def test_only_rank_0_reads_the_weights(llama, monkeypatch):
+    first = actor_of(llama)
+    monkeypatch.setattr(World, "on_main", lambda *_: (first.shape, "shared"))
+    config = ModelConfig(path=llama)
+    other = ModelLoader(config, Pretrained(config), [], World(rank=1, size=2)).actor()
+    assert all(parameter.is_meta for parameter in other.parameters())
+    assert [name for name, _ in other.named_parameters()] == [name for name, _ in first.named_parameters()]
+
+
+def test_work_is_dealt_evenly_by_tokens():
+    groups, packer = random_groups([(10, [200] * 4), (10, [5] * 4), (10, [40] * 4), (10, [7] * 4)]), Packer(True)
+    plan = Dealer(make_strategy(StrategyConfig(), "fp32", World(size=2)), None)._plan(packer, groups)
+    first, second = (sum(map(packer.cost, batches)) for batches in plan)
+    assert abs(first - second) < 0.2 * (first + second)

@@ -161,6 +161,13 @@ def test_the_launcher_script_runs_the_command_and_a_mistake_is_printed_once(llam
     assert "Strategy ddp on 2 cpu rank(s)" in done.stderr
 
 
+def test_nodes_that_do_not_share_the_folder_are_refused(llama, tmp_path):
+    port, cases = launch.free_port(), write_cases(tmp_path, [{"path": llama, "folder": "out"}])
+    (tmp_path / "0").mkdir(), (tmp_path / "1").mkdir()
+    nodes = [start(1, launch.__file__, cases, port=port, node=(n, 2), cwd=tmp_path / str(n)) for n in range(2)]
+    assert "".join(finish(node, 200) for node in nodes).count("rank 1 does not see") == 1
+
+
 def test_two_jobs_cannot_share_a_folder(llama, tmp_path):
     with (tmp_path / ".lock").open("w") as other:
         fcntl.flock(other, fcntl.LOCK_EX)

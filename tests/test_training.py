@@ -132,6 +132,13 @@ def test_the_reward_rises(llama, tmp_path, options):
     assert sum(line["reward"] for line in metrics[-5:]) / 5 > sum(line["reward"] for line in metrics[:5]) / 5 + 0.2
 
 
+def test_the_critic_can_be_another_model_with_the_same_tokenizer(llama, text_model, media_model, tmp_path, gradients):
+    train(llama, tmp_path / "a", algorithm__name="ppo", model__critic_path=text_model("gpt2-learned-positions"))
+    assert "transformer.wpe.weight" in gradients[0]
+    with pytest.raises(UserError, match="same tokenizer"):
+        train(llama, tmp_path / "b", algorithm__name="ppo", model__critic_path=media_model("llava"))
+
+
 def test_dropout_is_off(text_model, tmp_path):
     options = {"optim__learning_rate": 0, "optim__epochs_per_step": 2, "model__gradient_checkpointing": True}
     line = train(text_model("phi-head-bias"), tmp_path, **options).metrics[-1]

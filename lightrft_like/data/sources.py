@@ -117,4 +117,5 @@ def _read_parquet(path: Path) -> Table:
         dataset = _datasets().Dataset.from_parquet(name, batch_size=256, fragment_scan_options=streaming)
     except Exception as error:  # pyarrow's errors arrive wrapped in several classes
         raise UserError(f"{path}: not a readable parquet file: {first_line(error.__cause__ or error)}") from error
+    pyarrow.default_memory_pool().release_unused()
     return Table(str(path), ArrowRows(dataset), path.parent)

@@ -81,7 +81,7 @@ class Cache:
             keys[row, :, age] = call.key[0].transpose(0, 1).to(values.dtype).float()
             values[row, :, age] = call.value[0].transpose(0, 1)
             query = call.query[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1)).to(values.dtype).float()
-            with torch.autocast(self.device.type, enabled=False):  # see `exact_product`
+            with torch.autocast(self.device.type, enabled=False):  # bf16 is too coarse for large scores
                 scores = [against_prompts(query, prompt_keys[:groups, :, :shared].mT), query @ keys[:count, :, :own].mT]
             sinks = None if call.sinks is None else call.sinks.view(keys.shape[1], -1, 1)
             weights = call.probabilities(torch.cat(scores, -1), allowed(call.rule), sinks)

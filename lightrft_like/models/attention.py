@@ -62,12 +62,6 @@ class Call:
         return scores.softmax(-1)[..., :-1].to(self.value.dtype)
 
 
-def exact_product(queries: Tensor, keys: Tensor) -> Tensor:
-    """Scores in fp32, as fused kernels keep them. Qwen's reach the thousands, where bf16 steps by 8 or more."""
-    with torch.autocast(queries.device.type, enabled=False):
-        return queries.float() @ keys.float()
-
-
 Attend = Callable[[Call], Tensor]  # -> [1, tokens, heads, dim]
 
 
@@ -118,7 +112,9 @@ class Segments:
         if not explicit:
             return scaled_dot_product_attention(query, key, value, mask, scale=call.scale)
         sinks = None if call.sinks is None else call.sinks.view(-1, 1, 1)
-        return call.probabilities(exact_product(query, key.mT), mask, sinks) @ value
+        with torch.autocast(query.device.type, enabled=False):  # fused kernels keep their scores in fp32 too
+            scores = query.float() @ key.float().mT
+        return call.probabilities(scores, mask, sinks) @ value
 
     def _mask(self, rule: MaskRule, queries: int, keys: int, device: torch.device) -> Tensor:
         if (rule, queries, keys) not in self._masks:

@@ -103,10 +103,8 @@ class Backbone(nn.Module):
         layout = Layout.of(batch, self.shared)
         size, first = layout.grid.numel(), 0
         if ranks:
-            layout, first = (
-                replace(layout, grid=layout.grid.chunk(ranks.size, 1)[ranks.rank]),
-                size // ranks.size * ranks.rank,
-            )
+            layout = replace(layout, grid=layout.grid.chunk(ranks.size, 1)[ranks.rank])
+            first = size // ranks.size * ranks.rank
         room = size - len(batch[0].prompt.ids) if self.path == "single" else 0
         recorded = [self._record(group.prompt, room) for group in batch]
         options = {"output_router_logits": True} if with_imbalance else {}
@@ -155,10 +153,10 @@ class Backbone(nn.Module):
         if any(recorded):
             pool = media.stock_inputs(Prompt(layout.ids.tolist()), [], self.device)
             text = media.record_decoder_inputs(self.model, self.decoder, pool)
-            single = recorded[0] if self.path == "single" else None
-            inputs = (
-                media.answered(single, text, layout.segments[0][0]) if single else media.arrange(layout, recorded, text)
-            )
+            if self.path == "single" and recorded[0]:
+                inputs = media.answered(recorded[0], text, layout.segments[0][0])
+            else:
+                inputs = media.arrange(layout, recorded, text)
         else:
             inputs = {"input_ids": layout.ids[layout.grid].to(self.device)}
             if self.shared:

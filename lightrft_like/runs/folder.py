@@ -1,9 +1,11 @@
-"""The output folder, apart from its checkpoints. Rank 0 alone uses this."""
+"""The output folder, apart from its checkpoints. Rank 0 alone writes to it."""
 
 import fcntl
 import json
 import math
 import os
+import time
+import uuid
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
@@ -11,12 +13,14 @@ from typing import IO, Any
 import yaml
 
 from lightrft_like.config import Config, load_config
+from lightrft_like.distributed import World
 from lightrft_like.errors import UserError
 from lightrft_like.runs import files
 from lightrft_like.runs.checkpoints import list_checkpoints, read_state
 
 Record = dict[str, Any]
 _HEADER = "# The resolved configuration of this run, written by lightrft-like.\n"
+_VISIBILITY_SECONDS = 10
 _RESULTS = ("model", "model-ema", "adapter", "checkpoints", "trajectories", "metrics.jsonl", "report.html")
 
 
@@ -64,6 +68,24 @@ class RunFolder:
         elif self._has_trained() and (conflicts := config.conflicts(self._earlier(stored))):
             listing = "".join(f"\n  {conflict}" for conflict in conflicts)
             raise UserError(f"run.output_dir: '{self.path}' holds another configuration; use a new folder{listing}")
+
+    def check_shared(self, world: World) -> None:
+        """Each rank writes its own part of a checkpoint, so on separate disks no checkpoint would ever be whole."""
+        marker = world.on_main(self._leave_marker)
+        for _ in range(_VISIBILITY_SECONDS):  # a network file system may show it late
+            if all(seen := world.gather((self.path / marker).exists())):
+                break
+            time.sleep(1)
+        world.on_main((self.path / marker).unlink)
+        if not all(seen):
+            raise UserError(
+                f"run.output_dir: rank {seen.index(False)} does not see '{self.path}'; all nodes must share it"
+            )
+
+    def _leave_marker(self) -> str:
+        marker = files.partial(self.path / uuid.uuid4().hex)
+        marker.touch()
+        return marker.name
 
     def _earlier(self, stored: Path) -> Config:
         """From the checkpoint, if there is one: config.yaml may be the very file that the user has edited."""

@@ -21,6 +21,7 @@ from lightrft_like.runs.folder import Record, RunFolder
 from lightrft_like.runs.progress import Display
 from lightrft_like.runs.report import write_report
 from lightrft_like.strategies import MovingAverage
+from lightrft_like.trainers.heap import release_freed_memory
 from lightrft_like.trainers.job import Trainer
 
 log = logging.getLogger(__name__)
@@ -161,6 +162,7 @@ class Loop:
 
     def _save(self) -> None:
         job, state = self.job, self.state
+        release_freed_memory()
         facts = {"data_fingerprints": self.fingerprints, "layout": job.strategy.layout}
         whole = {**state, **facts, "config": job.config.model_dump(mode="json")}
         if state["step"] > self._saved_step:

@@ -1,7 +1,5 @@
 """From a configuration to a Job, and the run from start to end."""
 
-import ctypes
-import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +17,7 @@ from lightrft_like.models.loading import empty_model
 from lightrft_like.runs.folder import Record, RunFolder, read_records
 from lightrft_like.runs.progress import messages_shown
 from lightrft_like.strategies import Footprint, make_strategy
+from lightrft_like.trainers.heap import keep_freed_memory
 from lightrft_like.trainers.job import Job, Trainer
 from lightrft_like.trainers.loop import Loop
 
@@ -34,10 +33,11 @@ class Result:
 
 def run(make_trainer: Callable[[Job], Trainer], config: Config, data: Any, eval_data: Any, supervised: bool) -> Result:
     folder = RunFolder(Path(config.run.output_dir).expanduser())
-    _keep_freed_memory()
+    keep_freed_memory()
     with join(config.strategy.timeout_minutes) as world, messages_shown(world.is_main):
         try:
             world.on_main(lambda: folder.claim(config))
+            folder.check_shared(world)
             Loop(make_trainer(_make_job(config, world, data, eval_data, supervised)), folder).run()
             return Result(folder.path, folder.model, world.on_main(lambda: read_records(folder.metrics)))
         finally:
@@ -77,12 +77,3 @@ def _footprint(config: Config, pretrained: Pretrained, supervised: bool) -> Foot
     if config.model.uses_lora:
         return Footprint(int(learners * _ADAPTER_SHARE), learners, config.optim.optimizer)
     return Footprint(learners, size if config.algorithm.kl_coef and not supervised else 0, config.optim.optimizer)
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel at once, and every new activation then pays for its page faults."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 * 2**20)
-        libc.mallopt(trim_threshold, 2**31 - 1)
