@@ -99,7 +99,7 @@ def scripted(completion_ids, trainer_state, **_):
 
 
 def train_case(path, folder, supervised=False, data="text", evaluate=False, poisoned=(), **overrides):
-    """`poisoned` lists the updates in which the last rank's loss is NaN."""
+    """`poisoned` lists the updates in which the loss is NaN on the last rank, and on any that share its row."""
     from lightrft_like.trainers.updates import Updater
 
     settings, rows = settings_for(path, folder, supervised, **overrides), DATA[data]
@@ -109,7 +109,7 @@ def train_case(path, folder, supervised=False, data="text", evaluate=False, pois
 
     def poison(self, *arguments):
         result = figures(self, *arguments)
-        bad = len(updates) in poisoned and self.world.rank == self.world.size - self.dealer._team
+        bad = len(updates) in poisoned and self.world.rank >= self.world.size - self.dealer._team
         return result | {"loss": result["loss"] * (math.nan if bad else 1)}
 
     Updater._actor_figures, Updater.update_actor = poison, lambda *arguments: updates.append(1) or update(*arguments)
