@@ -54,8 +54,8 @@ def _make_job(config: Config, world: World, data: Any, eval_data: Any, supervise
     limit = _prompt_limit(config, pretrained.context, 0 if supervised else config.rollout.max_new_tokens)
     encoder = Encoder(pretrained, config.data)
     train, held_out = (Dataset(*given, encoder, supervised, limit) for given in (("train", data), ("eval", eval_data)))
-    shardable = world.size > 1 and not config.model.load_in_4bit
-    footprint = _footprint(config, pretrained, supervised) if shardable else None
+    may_shard = config.strategy.name == "auto" and world.size > 1 and not config.model.load_in_4bit
+    footprint = _footprint(config, pretrained, supervised) if may_shard else None
     strategy = make_strategy(config.strategy, config.model.precision, world, footprint)
     return Job(config, world, strategy, pretrained, train, held_out)
 
