@@ -51,7 +51,7 @@ def measure(options: argparse.Namespace) -> None:
 
 
 def table() -> None:
-    print("| Model | GPUs |", " | ".join(STRATEGIES), "| `native`'s copy |\n|" + "---|" * (len(STRATEGIES) + 3))
+    print("| Model | GPUs |", " | ".join(STRATEGIES), "| The engine's copy |\n|" + "---|" * (len(STRATEGIES) + 3))
     for billions in (0.5, 7, 32, 72):
         size = int(billions * 1e9)
         for ranks in (8, 16, 32, 64):

@@ -18,9 +18,13 @@ class Interrupted(SystemExit):
     """A signal stopped the run, which has saved its last whole step. The status is the shell's: 128 + signal."""
 
 
-def import_extra(module: str, key: str, extra: str) -> Any:
+def require_extra(module: str, key: str, extra: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise UserError(f"{key} needs {module}; in the project's folder, run: pip install '.[{extra}]'")
+
+
+def import_extra(module: str, key: str, extra: str) -> Any:
+    require_extra(module, key, extra)
     return importlib.import_module(module)
 
 

@@ -14,7 +14,8 @@ from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.survey import survey
 from lightrft_like.data.types import Group, Prompt, Rollout
 from lightrft_like.distributed import World
-from lightrft_like.engines import NativeEngine, Request
+from lightrft_like.engines.base import Request
+from lightrft_like.engines.native import NativeEngine
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.strategies import make_strategy
 

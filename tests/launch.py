@@ -41,9 +41,19 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def with_engines(environment=None):
+    """Without a GPU, vLLM and SGLang get stand-ins for their kernels."""
+    environment = dict(environment or os.environ)
+    if not os.environ.get("TEST_ON_GPU"):
+        folders = [str(Path(__file__).with_name("standins")), environment.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    return environment
+
+
 def start(ranks, *arguments, port=None, node=(0, 1), **options):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--node-rank={node[0]}"]
     command += [f"--nnodes={node[1]}", "--master-addr=127.0.0.1", f"--master-port={port or free_port()}"]
+    options["env"] = with_engines(options.get("env"))
     return subprocess.Popen(
         [*command, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
     )

@@ -8,7 +8,7 @@ from helpers import actor_of, engine_of, generate, random_groups, stock_distribu
 from lightrft_like.config import ModelConfig, RolloutConfig
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Group, Prompt
-from lightrft_like.engines import Request
+from lightrft_like.engines.base import Request
 from lightrft_like.engines.sampling import Sample, Sampler
 
 PROMPTS = [group.prompt for group in random_groups([(3, []), (8, []), (1, []), (17, []), (5, [])])]

@@ -68,12 +68,12 @@ def make_tokenizer(extra=(), **options):
     return tokenizer
 
 
-def randomise(model, seed=0):
+def randomise(model, seed=0, scale=0.15):
     """Stock initial weights are so small that attention is uniform, and a wrong mask or position would not show."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter += torch.randn(parameter.shape, generator=generator) * 0.15
+            parameter += torch.randn(parameter.shape, generator=generator) * scale
     return model
 
 

@@ -35,11 +35,11 @@ def _kit(marks, parts):
     return shared, {**_TEXT, "vocab_size": len(tokenizer)}, ids
 
 
-def _qwen(prefix, vision, text_changes=()):
+def _qwen(prefix, vision, text_changes=(), sizes=_QWEN_SIZES):
     shared, text, ids = _kit(_VISION_MARKS, _QWEN_PARTS)
     videos = tf.Qwen3VLVideoProcessor if prefix == "Qwen3VL" else tf.Qwen2VLVideoProcessor
     processor = getattr(tf, f"{prefix}Processor")(
-        image_processor=tf.Qwen2VLImageProcessor(**_QWEN_SIZES), video_processor=videos(**_QWEN_SIZES), **shared
+        image_processor=tf.Qwen2VLImageProcessor(**sizes), video_processor=videos(**sizes), **shared
     )
     config = getattr(tf, f"{prefix}Config")(
         text_config={**text, **_MROPE, **dict(text_changes)}, vision_config=vision, **ids
@@ -140,11 +140,20 @@ FAMILIES = {
 }
 
 
+# With the head and patch sizes that the engines need, and with more outputs than the tokenizer has ids.
+_WIDE_TEXT = {"hidden_size": 128, "intermediate_size": 64, "vocab_size": 320,
+              "rope_parameters": {**_MROPE["rope_parameters"], "mrope_section": [8, 12, 12]}}  # fmt: skip
+_WIDE_VIT = {**_QWEN_VIT, "hidden_size": 128, "out_hidden_size": 128, "intermediate_size": 64, "patch_size": 14,
+             "window_size": 56}  # fmt: skip
+_WIDE_SIZES = {"patch_size": 14, "size": {"shortest_edge": 6000, "longest_edge": 20000}}
+
+
 def save_media_model(folder, family):
     torch.manual_seed(0)
-    model, processor = FAMILIES[family][0]()
+    wide = family == "qwen2.5-vl-wide"
+    model, processor = _qwen("Qwen2_5_VL", _WIDE_VIT, _WIDE_TEXT, _WIDE_SIZES) if wide else FAMILIES[family][0]()
     model.generation_config.eos_token_id = [2, processor.tokenizer.convert_tokens_to_ids(tiny.END)]
-    tiny.randomise(model).save_pretrained(folder)
+    tiny.randomise(model, scale=0.08 if wide else 0.15).save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)
 

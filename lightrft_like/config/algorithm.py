@@ -8,6 +8,7 @@ from lightrft_like.config.base import Section
 
 KLEstimator = Literal["k1", "k2", "k3"]
 Reduction = Literal["sequence_mean", "token_mean"]
+Correction = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "none"]
 
 # The field defaults below are GRPO's; a preset lists where it departs from them.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -36,6 +37,10 @@ class AlgorithmConfig(Section):
     """The policy ratio is clipped to 1 +- this."""
     reduction: Reduction = "sequence_mean"
     """`sequence_mean` weighs every response alike, `token_mean` every token."""
+    correction: Correction = "token_truncate"
+    """Importance weights for the gap between sampler and trainer: per token or per response, capped or masked."""
+    correction_limit: float = Field(default=2.0, gt=1)
+    """A weight is capped at this; or, in the masking modes, set to 0 above it or below its inverse."""
     kl_coef: NonNegativeFloat = 0.04
     """Weight of the KL to the starting model. At 0 no reference model is loaded."""
     kl_in: Literal["loss", "reward"] = "loss"
@@ -71,6 +76,8 @@ class AlgorithmConfig(Section):
             self.refuse_unused(["gamma", "gae_lambda", "value_clip", "critic_warmup_steps"], "without a critic")
         if self.kl_coef == 0:
             self.refuse_unused(["kl_in", "kl_estimator", "kl_target"], "at kl_coef 0", preset)
+        if self.correction == "none":
+            self.refuse_unused(["correction_limit"], "with correction 'none'")
         if self.kl_target is None:
             self.refuse_unused(["kl_horizon"], "without kl_target")
         return self

@@ -24,6 +24,7 @@ _UNUSED_BY = {
 # These leave the mathematics alone, so they may change when a run resumes.
 _RESUMABLE = (
     "strategy.", "rollout.engine", "rollout.cache_gb", "rollout.max_logprob_gap", "model.attention",
+    "rollout.tensor_parallel", "rollout.memory_fraction",
     "model.gradient_checkpointing", "run.output_dir", "run.max_steps", "run.save_every", "run.keep_checkpoints",
     "run.keep_best", "run.eval_every", "run.save_trajectories", "data.drop_invalid",
 )  # fmt: skip

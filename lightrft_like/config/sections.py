@@ -143,9 +143,18 @@ class RewardConfig(Section):
 Rewards = Annotated[tuple[RewardConfig, ...], _entries("name")]
 
 
+EngineName = Literal["auto", "native", "vllm", "sglang"]
+
+
 class RolloutConfig(Section):
-    engine: Literal["auto", "native"] = "auto"
-    """The sampler. `auto` is `native`."""
+    engine: EngineName = "auto"
+    """The sampler. `auto` is vLLM or SGLang on a GPU, if one is installed and has the model, and else `native`."""
+    tensor_parallel: PositiveInt = 1
+    """For vLLM and SGLang: this many ranks of a node share one copy of the model."""
+    engine_options: dict[str, Any] = {}
+    """Arguments of vLLM's or SGLang's own, such as {quantization: fp8}."""
+    memory_fraction: float | None = Field(default=None, gt=0, lt=1)
+    """Share of a GPU that the engine takes while it samples. Default: 0.8 of what is free (`native`: half)."""
     prompts_per_step: PositiveInt = 4
     """Over all ranks."""
     group_size: PositiveInt = 8
@@ -163,9 +172,23 @@ class RolloutConfig(Section):
     eval_temperature: NonNegativeFloat = 0.0
     """For evaluation; 0 is greedy."""
     cache_gb: PositiveFloat | None = None
-    """Memory for keys and values per rank. Default: 2 on a CPU, half of what is free on a GPU."""
+    """Memory for keys and values per rank. Default: 2 on a CPU; on a GPU it follows from `memory_fraction`."""
     max_logprob_gap: PositiveFloat | None = None
     """Stop if `logprob_gap` exceeds this. Default: 0.02 in fp32, 0.2 in bf16."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.engine == "native":
+            self.refuse_unused(["tensor_parallel"], "with the engine 'native'")
+        if self.engine in ("auto", "native"):
+            self.refuse_unused(["engine_options"], "unless the engine is named: vllm or sglang")
+        if self.cache_gb:
+            self.refuse_unused(["memory_fraction"], "beside cache_gb")
+        return self
+
+    @property
+    def truncates(self) -> bool:
+        return bool(self.top_k) or self.top_p < 1
 
 
 class OptimConfig(Section):

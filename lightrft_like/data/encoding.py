@@ -7,10 +7,10 @@ from typing import Any
 import jinja2
 from torch import is_tensor
 
-from lightrft_like.config import DataConfig
+from lightrft_like.config import DataConfig, MediaConfig
 from lightrft_like.data.decoding import decode_audio, decode_image, decode_video
 from lightrft_like.data.pretrained import Pretrained
-from lightrft_like.data.types import Example, Media, Message, Prompt, RowError
+from lightrft_like.data.types import Example, Media, MediaKind, Message, Prompt, RowError
 from lightrft_like.errors import first_line
 
 _NUMBERS_PER_PATCH = 3 * 16 * 16
@@ -107,34 +107,44 @@ class Encoder:
     def prompt(self, text: str, media: list[Media]) -> Prompt:
         if not media:
             return Prompt(self.tokenize(text)["input_ids"], text)
-        inputs = self._decode(media)
+        decoded = self._decode(media)
         try:
             with self.lock:
-                special = self._adds_special(text)
-                outputs = dict(self.processor(text=[text], **inputs, add_special_tokens=special, return_tensors="pt"))
+                options = {"add_special_tokens": self._adds_special(text), "return_tensors": "pt"}
+                outputs = dict(self.processor(text=[text], **_processor_inputs(decoded), **options))
         except (ValueError, RuntimeError, IndexError, StopIteration) as error:
             raise RowError(f"the model's processor refuses it: {first_line(error)}") from error
         for name in ("attention_mask", "video_metadata"):
             outputs.pop(name, None)
         numbers = sum(value.numel() for value in outputs.values() if is_tensor(value) and value.is_floating_point())
-        return Prompt(outputs.pop("input_ids")[0].tolist(), text, outputs, numbers // _NUMBERS_PER_PATCH)
+        ids, bare_ids = outputs.pop("input_ids")[0].tolist(), self.tokenize(text)["input_ids"]
+        return Prompt(ids, text, outputs, numbers // _NUMBERS_PER_PATCH, bare_ids=bare_ids, decoded=decoded)
 
-    def _decode(self, media: list[Media]) -> dict[str, Any]:
-        limits = self.config.media
-        inputs: dict[str, Any] = {}
-        if images := [decode_image(item, limits) for item in media if item.kind == "image"]:
-            inputs["images"] = [images]
-        if videos := [decode_video(item, limits) for item in media if item.kind == "video"]:
-            frames, metadata = map(list, zip(*videos, strict=True))
-            inputs |= {"videos": [frames], "video_metadata": [metadata], "do_sample_frames": False}
-        if clips := [item for item in media if item.kind == "audio"]:
-            extractor = self.pretrained.preprocessors["audio"]
-            rate = extractor.sampling_rate
-            waves = [decode_audio(item, limits, rate) for item in clips]
-            window = getattr(extractor, "n_samples", None)  # the extractor would cut the rest off without a word
-            for item, wave in zip(clips, waves, strict=True):
-                if window and len(wave) > window:
-                    seconds = f"{len(wave) / rate:.1f} seconds; the model hears at most {window / rate:g}"
-                    raise RowError(f"the audio '{item.reference}' has {seconds}")
-            inputs |= {"audio": waves, "sampling_rate": rate}
-        return inputs
+    def _decode(self, media: list[Media]) -> dict[MediaKind, list[Any]]:
+        decoders = {"image": decode_image, "video": decode_video, "audio": self._decode_audio}
+        decoded: dict[MediaKind, list[Any]] = {}
+        for item in media:
+            decoded.setdefault(item.kind, []).append(decoders[item.kind](item, self.config.media))
+        return decoded
+
+    def _decode_audio(self, item: Media, limits: MediaConfig) -> tuple[Any, int]:
+        extractor = self.pretrained.preprocessors["audio"]
+        rate = extractor.sampling_rate
+        wave = decode_audio(item, limits, rate)
+        window = getattr(extractor, "n_samples", None)  # the extractor would cut the rest off without a word
+        if window and len(wave) > window:
+            seconds = f"{len(wave) / rate:.1f} seconds; the model hears at most {window / rate:g}"
+            raise RowError(f"the audio '{item.reference}' has {seconds}")
+        return wave, rate
+
+
+def _processor_inputs(decoded: dict[MediaKind, list[Any]]) -> dict[str, Any]:
+    inputs: dict[str, Any] = {}
+    if images := decoded.get("image"):
+        inputs["images"] = [images]
+    if videos := decoded.get("video"):
+        frames, metadata = map(list, zip(*videos, strict=True))
+        inputs |= {"videos": [frames], "video_metadata": [metadata], "do_sample_frames": False}
+    if clips := decoded.get("audio"):
+        inputs |= {"audio": [wave for wave, _ in clips], "sampling_rate": clips[0][1]}
+    return inputs

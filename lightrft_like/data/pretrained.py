@@ -32,11 +32,12 @@ def loading(key: str, path: str) -> Iterator[None]:
 
 class Pretrained:
     def __init__(self, config: ModelConfig, key: str = "model.path") -> None:
-        self.path, self.key = config.path, key
+        self.path, self.key, self.trusted = config.path, key, config.trust_remote_code
         trust = {"trust_remote_code": config.trust_remote_code}
         with loading(key, self.path):
-            self.config: Any = transformers.AutoConfig.from_pretrained(self.path, **trust)
-            self.config = getattr(self.config, "thinker_config", self.config)  # the part of an Omni model that writes
+            self.whole_config: Any = transformers.AutoConfig.from_pretrained(self.path, **trust)
+            # Of an Omni model, only the part that writes is used.
+            self.config: Any = getattr(self.whole_config, "thinker_config", self.whole_config)
             self.multimodal = bool({"vision_config", "audio_config", "encoder_config"} & set(self.config.sub_configs))
             loader: Any = transformers.AutoProcessor if self.multimodal else transformers.AutoTokenizer
             self.processor: Any = loader.from_pretrained(self.path, **config.processor_kwargs | trust)

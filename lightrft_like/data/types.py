@@ -54,6 +54,9 @@ class Prompt:
     media: dict[str, Any] = field(default_factory=dict)  # the processor's outputs, for a batch of one
     patches: int = 0  # roughly the tokens that the towers compute, which can be many times those in `ids`
     tower_outputs: dict[Any, Any] = field(default_factory=dict)  # of frozen towers, kept between passes
+    # For engines that run the processor themselves: one placeholder per item, and the items by kind.
+    bare_ids: list[int] = field(default_factory=list)
+    decoded: dict[MediaKind, list[Any]] = field(default_factory=dict)  # pictures; (frames, metadata); (wave, rate)
 
 
 @dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -23,17 +24,23 @@ class World:
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 - immutable
     stop: StopRequest = field(default_factory=StopRequest)
+    group: Any = None  # of a team; None for the whole job
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    def team(self, size: int) -> "World":
+        """This rank and its neighbours, as a world of their own."""
+        group = dist.new_subgroups(size, backend="gloo")[0] if size > 1 else None
+        return World(self.rank % size, size, self.device, self.stop, group)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, self.group)
         return values
 
     def concatenate(self, values: list[T]) -> list[T]:
@@ -62,12 +69,13 @@ class World:
         if not self.stop.deferred and (number := max(self.gather(self.stop.signal))):
             raise Interrupted(128 + number)
 
-    def unless_stopped(self, work: Callable[[], T]) -> T:
-        """Run `work`, which has no collectives and changes no weights, and drop it at once on a signal."""
+    def unless_stopped(self, work: Callable[[], T], at_once: bool = True) -> T:
+        """Run `work`, which changes no weights, and drop it on a signal: at once, or, if it has collectives, when it
+        raises Abandoned itself."""
         result: Any = None
         try:
-            self.stop.at_once = True
-            if not self.stop.signal:
+            self.stop.at_once = at_once
+            if not (at_once and self.stop.signal):
                 result = work()
             self.stop.at_once = False
         except Abandoned:
@@ -110,5 +118,8 @@ def require_process_group(device: torch.device) -> None:
 def _start_process_group(device: torch.device, **options: Any) -> None:
     """It lasts as long as the process, so that a script can train several times."""
     if not dist.is_initialized():
+        if os.environ.get("LOCAL_WORLD_SIZE", "1") == os.environ.get("WORLD_SIZE", "1") and sys.platform == "linux":
+            for library in ("GLOO", "NCCL"):  # a job on one node listens on no other interface
+                os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", **options)
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from lightrft_like.data.types import Prompt, Rollout
-from lightrft_like.strategies import Learner
+from lightrft_like.strategies import Runner
 
 Seed = tuple[int, ...]
 
@@ -19,20 +19,36 @@ class Request:
 
 
 class Engine(ABC):
+    alone = True  # it samples without other ranks or processes, so it can be dropped at any moment
+    suspects = (  # when its log-probs differ from the trainer's
+        "- shared-prompt attention is wrong for this model at this length: try model.attention plain\n"
+        "- rounding, in a model with very large activations: try model.precision fp32"
+    )
+
+    def start(self) -> None:  # noqa: B027 - optional
+        """Called when the trainer's models are in place, so that it can size itself by what is left."""
+
+    def close(self) -> None:  # noqa: B027 - optional
+        """End any processes, and free the memory for good."""
+
     @abstractmethod
-    def awake(self, actor: Learner) -> AbstractContextManager[None]:
-        """Take the actor's current weights, and give the memory back afterwards. All ranks enter together."""
+    def awake(self, model: Runner) -> AbstractContextManager[None]:
+        """Take the model's current weights, and give the memory back afterwards. All ranks enter together."""
 
     @abstractmethod
     def submit(self, requests: Sequence[Request]) -> None: ...
 
     @abstractmethod
-    def collect(self) -> dict[Request, list[Rollout]]:
-        """Work until some requests have all their samples, and return those; nothing if none is open."""
+    def collect(self, expecting: bool = False) -> dict[Request, list[Rollout]] | None:
+        """Work for a while, and return the requests that now have all their samples.
+
+        Call it until it returns None, even with nothing open: other ranks may need this one. `expecting` says that
+        more may be submitted, which makes it return soon, and never with None.
+        """
 
     def generate(self, requests: Sequence[Request]) -> list[list[Rollout]]:
         self.submit(requests)
         done: dict[Request, list[Rollout]] = {}
-        while finished := self.collect():
+        while (finished := self.collect()) is not None:
             done |= finished
         return [done[request] for request in requests]

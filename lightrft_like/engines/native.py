@@ -16,7 +16,7 @@ from lightrft_like.engines.sampling import Sampler
 from lightrft_like.engines.scheduler import Scheduler, bytes_per_token, plan_capacity
 from lightrft_like.engines.stock import generate_stock
 from lightrft_like.models.actor import Actor
-from lightrft_like.strategies import Learner, Strategy
+from lightrft_like.strategies import Runner, Strategy
 from lightrft_like.strategies.placement import memory_of
 
 _MAX_SEQUENCES = 1024  # bounds the [sequences, vocabulary] logits
@@ -34,9 +34,9 @@ class NativeEngine(Engine):
         self._unshared: deque[Request] = deque()
 
     @contextmanager
-    def awake(self, actor: Learner) -> Iterator[None]:
+    def awake(self, model: Runner) -> Iterator[None]:
         with ExitStack() as stack:
-            self._actor = whole = stack.enter_context(actor.whole())
+            self._actor = whole = stack.enter_context(model.whole())
             # One autocast block for the whole rollout, within which each weight is cast only once.
             stack.enter_context(self.strategy.autocast())
             if self._packing_pays():
@@ -59,19 +59,19 @@ class NativeEngine(Engine):
             (self._waiting if shared else self._unshared).append(request)
 
     @torch.no_grad()
-    def collect(self) -> dict[Request, list[Rollout]]:
+    def collect(self, expecting: bool = False) -> dict[Request, list[Rollout]] | None:
         assert self._actor is not None, "the engine is asleep"
         while self._waiting or self._scheduler:
             self._scheduler = self._scheduler or self._make_scheduler(self._actor)
             finished = self._scheduler.step(self._waiting)
             if not self._scheduler.residents and not (finished and self._waiting):
                 self._scheduler = None
-            if finished:
+            if finished or expecting:
                 return finished
         if self._unshared:
             request = self._unshared.popleft()
             return {request: generate_stock(self._actor, self.sampler, request)}
-        return {}
+        return {} if expecting else None
 
     def _make_scheduler(self, actor: Actor) -> Scheduler:
         self._token_bytes = self._token_bytes or bytes_per_token(actor)
@@ -83,7 +83,8 @@ class NativeEngine(Engine):
         device = self.strategy.world.device
         if self.config.cache_gb or device.type != "cuda":
             return int((self.config.cache_gb or 2) * 2**30)
-        return memory_of(device)[0] // 2
+        free, total = memory_of(device)
+        return int(self.config.memory_fraction * total if self.config.memory_fraction else free // 2)
 
     def _packing_pays(self) -> bool:
         on_x86 = self.strategy.world.device.type == "cpu" and platform.machine() in ("x86_64", "AMD64")

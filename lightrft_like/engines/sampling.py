@@ -34,7 +34,7 @@ class Sample:
 
 class Sampler:
     def __init__(self, config: RolloutConfig, pretrained: Pretrained) -> None:
-        self.config, self.tokenizer, self.eos_ids = config, pretrained.tokenizer, pretrained.eos_ids
+        self.config, self.pretrained = config, pretrained
         # A token is at least a byte, so a stop string that just ended lies within this many.
         self._tail = max((len(stop.encode()) for stop in config.stop), default=0) + 1
 
@@ -57,7 +57,7 @@ class Sampler:
         for sample, token, logprob in zip(samples, tokens[:, 0].tolist(), chosen, strict=True):
             sample.ids.append(token)
             sample.logprobs.append(logprob)
-            sample.finish_reason = self._finish_reason(sample.ids)
+            sample.finish_reason = self.finish_reason(sample.ids)
 
     def _draw(self, probabilities: Tensor, uniforms: list[float]) -> Tensor:
         """By the inverse CDF: one random number per token, and some 20 times faster than `torch.multinomial`."""
@@ -72,11 +72,11 @@ class Sampler:
         index = torch.searchsorted(cumulative, points, right=True).clamp_(max=cumulative.shape[1] - 1)
         return index if ids is None else ids.gather(1, index)
 
-    def _finish_reason(self, ids: list[int]) -> str | None:
-        if ids[-1] in self.eos_ids:
+    def finish_reason(self, ids: list[int]) -> str | None:
+        if ids[-1] in self.pretrained.eos_ids:
             return "stop"
         if self.config.stop:
-            tail = self.tokenizer.decode(ids[-self._tail :], clean_up_tokenization_spaces=False)
+            tail = self.pretrained.tokenizer.decode(ids[-self._tail :], clean_up_tokenization_spaces=False)
             if any(stop in tail for stop in self.config.stop):
                 return "stop"
         return "length" if len(ids) >= self.config.max_new_tokens else None

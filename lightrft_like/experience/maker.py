@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from lightrft_like.config import RolloutConfig
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Group
-from lightrft_like.engines import Engine, Request
+from lightrft_like.engines.base import Engine, Request
 
 _TRAINING, _EVALUATION = 1, 2  # separate streams of seeds
 

@@ -1,7 +1,7 @@
 """The seam between the trainers and the ways of running a model on many ranks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -67,6 +67,11 @@ class Runner:
         """Surrounds a run of calls."""
         yield
 
+    @contextmanager
+    def whole(self, names: Collection[str] | None = None) -> Iterator[Any]:
+        """The model with its current weights, or just those named, on this rank, for use without collectives."""
+        yield self.module
+
 
 class Learner(Runner, ABC):
     """A model with its optimizer. Gradients are summed over micro-batches and ranks, never averaged:
@@ -112,11 +117,6 @@ class Learner(Runner, ABC):
     @abstractmethod
     def local_weights(self) -> list[Tensor]:
         """The tensors on this rank from which the next forward pass takes the trained weights."""
-
-    @contextmanager
-    def whole(self) -> Iterator[Any]:
-        """The model with all its current weights on this rank, for use without collectives."""
-        yield self.module
 
 
 class InitialWeights(Runner):

@@ -1,6 +1,6 @@
 """FSDP2: weights, gradients and optimizer state sharded over all ranks, or over groups of them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -84,7 +84,7 @@ class _ShardedLearner(TorchLearner):
         return square.sqrt()
 
     @contextmanager
-    def whole(self) -> Iterator[Any]:
+    def whole(self, names: Collection[str] | None = None) -> Iterator[Any]:
         device, dtype = self.strategy.world.device, self.strategy.dtype
-        with self._twin.filled(self.module, lambda parameter: parameter.to(device, dtype).full_tensor()) as module:
+        with self._twin.filled(self.module, lambda shard: shard.to(device, dtype).full_tensor(), names) as module:
             yield module

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -60,19 +60,23 @@ class Twin:
         return torch.empty(0, dtype=self.dtype, device=self.device)
 
     @contextmanager
-    def filled(self, source: nn.Module, gather: Callable[[Any], Tensor]) -> Iterator[Any]:
-        if self.bytes > (free := memory_of(self.device)[0]):
+    def filled(
+        self, source: nn.Module, gather: Callable[[Any], Tensor], names: Collection[str] | None
+    ) -> Iterator[Any]:
+        if names is None and self.bytes > (free := memory_of(self.device)[0]):
             raise UserError(
                 f"rollout.engine: `native` needs a whole copy of the model ({self.bytes / 2**30:.1f} GB) on each rank, "
-                f"and {free / 2**30:.1f} GB are free; use more ranks, or strategy.offload"
+                f"and {free / 2**30:.1f} GB are free; use vllm or sglang with rollout.tensor_parallel"
             )
+        wanted = {name: p for name, p in self.module.named_parameters() if names is None or name in names}
         try:
             with torch.no_grad():
-                for name, parameter in self.module.named_parameters():
+                for name, parameter in wanted.items():
                     parameter.data = gather(source.get_parameter(name))
                 for name, buffer in self.module.named_buffers():
-                    buffer.data = source.get_buffer(name).to(self.device, copy=True)
+                    if names is None or name in names:
+                        buffer.data = source.get_buffer(name).to(self.device, copy=True)
             yield self.module
         finally:
-            for parameter in self.module.parameters():
+            for parameter in wanted.values():
                 parameter.data = self._nothing()

@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -188,7 +188,7 @@ class _ZeroLearner(Learner):
         return [getattr(parameter, "ds_tensor", parameter).detach() for parameter in self.parameters.values()]
 
     @contextmanager
-    def whole(self) -> Iterator[Any]:
+    def whole(self, names: Collection[str] | None = None) -> Iterator[Any]:
         def gather(parameter: nn.Parameter) -> Tensor:
             with self.deepspeed.zero.GatheredParameters([parameter]):
                 return parameter.detach().clone()
@@ -197,5 +197,5 @@ class _ZeroLearner(Learner):
             yield self.module
             return
         self.engine.empty_partition_cache()
-        with self._twin.filled(self.module, gather) as module:
+        with self._twin.filled(self.module, gather, names) as module:
             yield module

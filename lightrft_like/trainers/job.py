@@ -25,11 +25,12 @@ log = logging.getLogger(__name__)
 _SMALLER_PASS = (
     "lower strategy.max_tokens_per_batch, set model.gradient_checkpointing, or shard with strategy.name fsdp"
 )
+_SMALLER_ENGINE = "lower rollout.memory_fraction, rollout.cache_gb or strategy.max_tokens_per_batch"
 _REMEDIES = {
     "load": "shard with strategy.name fsdp, use more ranks, or set strategy.offload or model.lora_rank",
     "data": "lower the media limits in data.media or model.processor_kwargs",
-    "sample": "lower rollout.cache_gb or strategy.max_tokens_per_batch",
-    "eval": "lower rollout.cache_gb or strategy.max_tokens_per_batch",
+    "sample": _SMALLER_ENGINE,
+    "eval": _SMALLER_ENGINE,
     "reward": "have the reward function work in smaller batches",
 }
 
@@ -90,6 +91,9 @@ class Trainer(ABC):
     @abstractmethod
     def load(self, models: ModelLoader) -> None:
         """Load the models, now that the input has passed."""
+
+    def close(self) -> None:  # noqa: B027 - optional
+        """End whatever `load` started."""
 
     @abstractmethod
     def step(self, step: int, groups: list[Group]) -> tuple[Record, list[Record]]:

@@ -8,7 +8,7 @@ from lightrft_like.algorithms.kl import next_kl_coef
 from lightrft_like.algorithms.schedule import rate_factor
 from lightrft_like.data.survey import Survey
 from lightrft_like.data.types import Example, Group, Prompt
-from lightrft_like.engines import NativeEngine
+from lightrft_like.engines.choice import make_engine
 from lightrft_like.experience.buffer import ReplayBuffer
 from lightrft_like.experience.credit import assign_credit
 from lightrft_like.experience.dealer import Dealer
@@ -34,12 +34,16 @@ class OnlineTrainer(Trainer):
         self.algorithm, self.optim, self.rollout = config.algorithm, config.optim, config.rollout
         self.rows_per_step = config.rollout.prompts_per_step
         self.scorer = Scorer(rewards)
-        self.engine = NativeEngine(config.rollout, job.pretrained, job.strategy)
+        self.engine = make_engine(
+            config.rollout, job.pretrained, job.strategy, job.train.limit, config.model.load_in_4bit
+        )
         self.maker = ExperienceMaker(config.rollout, self.engine, job.pretrained, config.run.seed)
         self.dealer = Dealer(job.strategy, job.train)
-        self.updater = Updater(config.algorithm, config.rollout, config.optim.aux_loss_coef, self.dealer)
+        self.updater = Updater(
+            config.algorithm, config.rollout, config.optim.aux_loss_coef, self.dealer, self.engine.suspects
+        )
         self.state = {"kl_coef": config.algorithm.kl_coef, "unscored_steps": 0, "constant_steps": {}}
-        if config.rollout.top_k or config.rollout.top_p < 1:
+        if config.rollout.truncates:
             log.warning("With top_k or top_p, samples come from a narrower distribution than the one being trained.")
 
     def check_row(self, example: Example) -> None:
@@ -57,11 +61,15 @@ class OnlineTrainer(Trainer):
         if self.algorithm.kl_coef:
             lora = self.job.config.model.uses_lora
             self.reference = InitialWeights(self.learners["actor"]) if lora else strategy.frozen(models.actor())
+        self.engine.start()
+
+    def close(self) -> None:
+        self.engine.close()
 
     def step(self, step: int, groups: list[Group]) -> tuple[Record, list[Record]]:
         job, kl_coef = self.job, self.state["kl_coef"]
         with job.phase("sample"), self.engine.awake(self.learners["actor"]):
-            job.world.unless_stopped(lambda: self.maker.sample(groups, step))
+            job.world.unless_stopped(lambda: self.maker.sample(groups, step), self.engine.alone)
         with job.phase("reward"):
             logged = job.world.gather(self._reward(groups, step))
         everyone = self.dealer.share(groups)
@@ -108,7 +116,7 @@ class OnlineTrainer(Trainer):
         size = _EVAL_ROWS_PER_RANK * job.world.size
         for groups, _ in job.groups(job.eval, (rows[start : start + size] for start in range(0, len(rows), size))):
             with self.engine.awake(self.learners["actor"]):
-                job.world.unless_stopped(partial(self.maker.sample_once, groups))
+                job.world.unless_stopped(partial(self.maker.sample_once, groups), self.engine.alone)
             logged.append(self._reward(groups, step))
             scored += [Group(Prompt([]), group.rollouts, group.row) for group in groups]
         everyone = sorted(job.world.concatenate(scored), key=lambda group: group.row)

@@ -1,6 +1,7 @@
 """From a configuration to a Job, and the run from start to end."""
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,8 @@ def run(make_trainer: Callable[[Job], Trainer], config: Config, data: Any, eval_
         try:
             world.on_main(lambda: folder.claim(config))
             folder.check_shared(world)
-            Loop(make_trainer(_make_job(config, world, data, eval_data, supervised)), folder).run()
+            with closing(make_trainer(_make_job(config, world, data, eval_data, supervised))) as trainer:
+                Loop(trainer, folder).run()
             return Result(folder.path, folder.model, world.on_main(lambda: read_records(folder.metrics)))
         finally:
             folder.release()

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from lightrft_like.algorithms.correction import importance_weights
 from lightrft_like.algorithms.kl import estimate_kl
 from lightrft_like.algorithms.losses import policy_loss, token_weights, value_loss
 from lightrft_like.config import AlgorithmConfig, RolloutConfig
@@ -21,9 +22,11 @@ _GAP_LIMITS = {torch.float32: 0.02, torch.bfloat16: 0.2}
 
 
 class Updater:
-    def __init__(self, algorithm: AlgorithmConfig, rollout: RolloutConfig, aux_coef: float, dealer: Dealer) -> None:
+    def __init__(
+        self, algorithm: AlgorithmConfig, rollout: RolloutConfig, aux_coef: float, dealer: Dealer, suspects: str
+    ) -> None:
         self.algorithm, self.temperature, self.dealer, self.world = algorithm, rollout.temperature, dealer, dealer.world
-        self.aux_coef = aux_coef
+        self.aux_coef, self.suspects = aux_coef, suspects
         self.max_gap = rollout.max_logprob_gap or _GAP_LIMITS[dealer.strategy.dtype]
         self._sums: dict[str, float] = defaultdict(float)  # over the step's updates and all ranks
 
@@ -62,6 +65,12 @@ class Updater:
             "clip_fraction": clipped.sum(),
             "logprob_gap": (old - arrays["sampler_logprobs"]).abs().sum(),
         }
+        if self.algorithm.correction != "none":
+            lengths = [rollout.trained for rollout in rollouts_of(batch)]
+            importance, limited = importance_weights(old - arrays["sampler_logprobs"], lengths, self.algorithm)
+            losses = losses * importance
+            figures |= {"importance_weight": importance.sum(), "importance_limited": limited.sum()}
+            figures["importance_square"] = importance.square().sum()
         if "reference_logprobs" in arrays:
             reference, estimator = arrays["reference_logprobs"], self.algorithm.kl_estimator
             figures["kl"] = estimate_kl(old, reference, estimator).sum()
@@ -93,11 +102,15 @@ class Updater:
         sums, self._sums = self._sums, defaultdict(float)
         record: Record = {"kl": None}
         for count, names in (
-            ("tokens", ("kl", "entropy", "clip_fraction", "logprob_gap")),
+            ("tokens", ("kl", "entropy", "clip_fraction", "logprob_gap", "importance_weight", "importance_limited")),
             ("updates", ("loss", "aux_loss", "grad_norm")),
             ("critic_updates", ("value_loss", "critic_grad_norm")),
         ):
             record |= {name: sums[name] / sums[count] for name in names if name in sums}
+        if "importance_square" in sums:  # the effective sample size, as a share of the tokens
+            record["importance_ess"] = sums["importance_weight"] ** 2 / (
+                sums["importance_square"] * sums["tokens"] or 1
+            )
         return record
 
     def _weights(self, groups: Sequence[Group]) -> dict[Rollout, float]:
@@ -125,5 +138,5 @@ class Updater:
             raise TrainingError(
                 f"the engine's log-probs differ from the trainer's by {gap:.3g} on average, and "
                 f"rollout.max_logprob_gap is {self.max_gap:g}, so the samples do not come from the trained model. "
-                "No update was made. Try model.attention plain, or model.precision fp32."
+                f"No update was made. Likely causes:\n{self.suspects}"
             )
