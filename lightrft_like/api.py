@@ -1,6 +1,7 @@
 """The Python entry points. The trainers, and torch with them, are imported once the input has passed."""
 
 import os
+import pkgutil
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -30,18 +31,31 @@ def train(
     from lightrft_like.trainers.ppo import OnlineTrainer
     from lightrft_like.trainers.setup import run
 
-    return run(lambda job: OnlineTrainer(job, functions), settings, data, eval_data, supervised=False)
+    return run(lambda job: OnlineTrainer(job, functions), settings, "train", data, eval_data)
 
 
 def sft(config: ConfigLike, data: Any = None, eval_data: Any = None) -> "Result":
     """Run supervised fine-tuning, or resume it. The arguments are those of `train`."""
+    return _offline("sft", "sft:SupervisedTrainer", config, data, eval_data)
+
+
+def dpo(config: ConfigLike, data: Any = None, eval_data: Any = None) -> "Result":
+    """Train on preference pairs by DPO, or resume that."""
+    return _offline("dpo", "pairs:DpoTrainer", config, data, eval_data)
+
+
+def reward(config: ConfigLike, data: Any = None, eval_data: Any = None) -> "Result":
+    """Train a scalar reward model on preference pairs, or resume that."""
+    return _offline("reward", "pairs:RewardTrainer", config, data, eval_data)
+
+
+def _offline(command: str, trainer: str, config: ConfigLike, data: Any, eval_data: Any) -> "Result":
     settings, data, eval_data = _with_data(config, data, eval_data)
-    settings.check_for("sft", eval_data is not None)
+    settings.check_for(command, eval_data is not None)
 
     from lightrft_like.trainers.setup import run
-    from lightrft_like.trainers.sft import SupervisedTrainer
 
-    return run(SupervisedTrainer, settings, data, eval_data, supervised=True)
+    return run(pkgutil.resolve_name(f"lightrft_like.trainers.{trainer}"), settings, command, data, eval_data)
 
 
 def _with_data(config: ConfigLike, data: Any, eval_data: Any) -> tuple[Config, Any, Any]:

@@ -3,28 +3,43 @@
 import argparse
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 import yaml
+from pydantic.fields import FieldInfo
 
 import lightrft_like
-from lightrft_like.config import Config, dotted_fields, load_config
+from lightrft_like.config import Config, ServeConfig, dotted_fields
+from lightrft_like.config.base import Section
+from lightrft_like.config.loading import load
+from lightrft_like.config.root import UNUSED_BY
 from lightrft_like.errors import TrainingError, UserError
 
-_TRAINERS: dict[str, tuple[Callable[[Config], object], str]] = {
-    "train": (lightrft_like.train, "online reinforcement learning (GRPO, PPO)"),
-    "sft": (lightrft_like.sft, "supervised fine-tuning"),
+
+def _serve(config: ServeConfig) -> None:
+    from lightrft_like.tools.serve import serve
+
+    serve(config)
+
+
+# Those that take --config and dotted settings.
+_COMMANDS: dict[str, tuple[Callable[[Any], object], type[Section], str]] = {
+    "train": (lightrft_like.train, Config, "online reinforcement learning (GRPO, PPO)"),
+    "sft": (lightrft_like.sft, Config, "supervised fine-tuning"),
+    "dpo": (lightrft_like.dpo, Config, "direct preference optimisation"),
+    "reward": (lightrft_like.reward, Config, "train a scalar reward model"),
+    "serve-reward": (_serve, ServeConfig, "serve rewards over HTTP"),
 }
-_FIELDS = dict(dotted_fields())
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments, flags = _parser().parse_known_args(argv)
     try:
-        if arguments.command in _TRAINERS:
-            _TRAINERS[arguments.command][0](load_config(arguments.config or {}, _overrides(flags)))
+        if arguments.command in _COMMANDS:
+            run, root, _ = _COMMANDS[arguments.command]
+            run(load(root, arguments.config or {}, _overrides(flags, dict(dotted_fields(root)))))
         else:
             _export(_parser().parse_args(argv))
     except (UserError, TrainingError) as error:
@@ -43,11 +58,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lightrft-like", description=lightrft_like.__doc__)
     parser.add_argument("--version", action="version", version=lightrft_like.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    settings = "\n".join(
-        f"  --{key}{'' if field.is_required() else f' (default: {field.default})'}\n      {field.description}"
-        for key, field in _FIELDS.items()
-    )
-    for name, (_, summary) in _TRAINERS.items():
+    for name, (_, root, summary) in _COMMANDS.items():
+        settings = "\n".join(
+            f"  --{key}{'' if field.is_required() else f' (default: {field.default})'}\n      {field.description}"
+            for key, field in dotted_fields(root)
+            if not key.startswith(UNUSED_BY.get(name, ()))
+        )
         command = commands.add_parser(
             name,
             help=summary,
@@ -67,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _overrides(flags: list[str]) -> dict[str, Any]:
+def _overrides(flags: list[str], fields: Mapping[str, FieldInfo]) -> dict[str, Any]:
     overrides = {}
     words = iter(flags)
     for word in words:
@@ -77,18 +93,21 @@ def _overrides(flags: list[str]) -> dict[str, Any]:
         text = inline if equals else next(words, None)
         if text is None or (not equals and text.startswith("--")):
             raise UserError(f"--{key} needs a value")
-        if key in overrides and key in _FIELDS and _FIELDS[key].default == ():
+        if key in overrides and key in fields and _is_list(fields[key]):
             raise UserError(f'--{key} is given twice; give a list, as in --{key} \'["a", "b"]\'')
-        overrides[key] = _value(key, text)
+        overrides[key] = _value(key, text, fields.get(key))
     return overrides
 
 
-def _value(key: str, text: str) -> Any:
+def _is_list(field: FieldInfo) -> bool:
+    return get_origin(field.annotation) is tuple
+
+
+def _value(key: str, text: str, field: FieldInfo | None) -> Any:
     """Free text stays as typed (YAML would read '####' as a comment); lists, mappings and numbers are YAML."""
-    field = _FIELDS.get(key)
     if text == "null":
         return None
-    if field and (field.annotation in (str, str | None) or (field.default == () and text[:1] not in "[{")):
+    if field and (field.annotation in (str, str | None) or (_is_list(field) and text[:1] not in "[{")):
         return text
     if key == "rollout.stop" and not re.match(r"""\[\s*["'\]]""", text):  # [END] is a stop string, not a list
         return text

@@ -88,11 +88,11 @@ def generate(path, prompts, samples=4, actor=None, temperature=1.0, **rollout):
         return engine.generate(requests)
 
 
-def dataset_of(path, data, supervised=False, limit=None, role="train", **settings):
+def dataset_of(path, data, supervised=False, limit=None, role="train", task=None, **settings):
     if isinstance(data, Path):
         data, settings = None, {**settings, role: str(data)}
     encoder = Encoder(Pretrained(ModelConfig(path=path)), DataConfig(**settings))
-    return Dataset(role, data, encoder, supervised, limit)
+    return Dataset(role, data, encoder, task or ("supervised" if supervised else "prompts"), limit)
 
 
 def surveyed(dataset):

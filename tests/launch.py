@@ -17,7 +17,16 @@ from helpers import ROWS, low_ids, settings_for
 import lightrft_like
 from lightrft_like.runs.checkpoints import list_checkpoints
 
+PAIRS = [{"prompt": f"{'so ' * n}well?", "chosen": "yes" + "!" * n, "rejected": "no" * (1 + n % 3)} for n in range(5)]
 DATA = {
+    "pairs": PAIRS,
+    "picture-pairs": [
+        {
+            "prompt": "?",
+            **{f"{side}_image": tiny_media.make_media("image", n + i) for i, side in enumerate(("chosen", "rejected"))},
+        }
+        for n in range(4)
+    ],
     "text": ROWS,
     "audio": [{"prompt": "what?", "audio": tiny_media.make_media("audio", 0)}, ROWS[0]],
     # On two ranks, the first has an image and a video and the second has text; then the reverse; then neither.
@@ -108,13 +117,14 @@ def scripted(completion_ids, trainer_state, **_):
     return low_ids(completion_ids)
 
 
-def train_case(path, folder, supervised=False, data="text", evaluate=False, poisoned=(), **overrides):
+def train_case(path, folder, supervised=False, data="text", evaluate=False, poisoned=(), command=None, **overrides):
     """`poisoned` lists the updates in which the loss is NaN on the last rank, and on any that share its row."""
     from lightrft_like.trainers.updates import Updater
 
-    settings, rows = settings_for(path, folder, supervised, **overrides), DATA[data]
-    if supervised:
-        return lightrft_like.sft(settings, rows, rows[:5] if evaluate else None)
+    command = command or ("sft" if supervised else None)
+    settings, rows = settings_for(path, folder, bool(command), **overrides), DATA[data]
+    if command:
+        return getattr(lightrft_like, command)(settings, rows, rows[:5] if evaluate else None)
     figures, update, updates = Updater._actor_figures, Updater.update_actor, []
 
     def poison(self, *arguments):
@@ -124,7 +134,9 @@ def train_case(path, folder, supervised=False, data="text", evaluate=False, pois
 
     Updater._actor_figures, Updater.update_actor = poison, lambda *arguments: updates.append(1) or update(*arguments)
     try:
-        return lightrft_like.train(settings, [scripted], rows, rows[:5] if evaluate else None)
+        return lightrft_like.train(
+            settings, None if settings.rewards else [scripted], rows, rows[:5] if evaluate else None
+        )
     finally:
         Updater._actor_figures, Updater.update_actor = figures, update
 

@@ -86,12 +86,12 @@ def _gemma3():
     return tf.Gemma3ForConditionalGeneration(config), tf.Gemma3Processor(images, image_seq_length=4, **shared)
 
 
-def _qwen2_audio():
+def _qwen2_audio(seconds=2):
     shared, text, ids = _kit(_AUDIO_MARKS, _AUDIO_PART)
-    processor = tf.Qwen2AudioProcessor(tf.WhisperFeatureExtractor(feature_size=16, chunk_length=2), **shared)
+    processor = tf.Qwen2AudioProcessor(tf.WhisperFeatureExtractor(feature_size=16, chunk_length=seconds), **shared)
     config = tf.Qwen2AudioConfig(
         text_config={**text, "model_type": "qwen2"},
-        audio_config={**_WHISPER, "max_source_positions": 100},
+        audio_config={**_WHISPER, "max_source_positions": 50 * seconds},
         audio_token_index=ids["audio_token_id"],
     )
     return tf.Qwen2AudioForConditionalGeneration(config), processor
@@ -147,11 +147,16 @@ _WIDE_VIT = {**_QWEN_VIT, "hidden_size": 128, "out_hidden_size": 128, "intermedi
              "window_size": 56}  # fmt: skip
 _WIDE_SIZES = {"patch_size": 14, "size": {"shortest_edge": 6000, "longest_edge": 20000}}
 
+_FOR_ENGINES = {
+    "qwen2.5-vl-wide": lambda: _qwen("Qwen2_5_VL", _WIDE_VIT, _WIDE_TEXT, _WIDE_SIZES),
+    "qwen2-audio-30s": lambda: _qwen2_audio(30),
+}
+
 
 def save_media_model(folder, family):
     torch.manual_seed(0)
     wide = family == "qwen2.5-vl-wide"
-    model, processor = _qwen("Qwen2_5_VL", _WIDE_VIT, _WIDE_TEXT, _WIDE_SIZES) if wide else FAMILIES[family][0]()
+    model, processor = (_FOR_ENGINES.get(family) or FAMILIES[family][0])()
     model.generation_config.eos_token_id = [2, processor.tokenizer.convert_tokens_to_ids(tiny.END)]
     tiny.randomise(model, scale=0.08 if wide else 0.15).save_pretrained(folder)
     processor.save_pretrained(folder)

@@ -2,13 +2,14 @@
 
 from lightrft_like.config.algorithm import AlgorithmConfig
 from lightrft_like.config.loading import ConfigLike, dotted_fields, load_config
+from lightrft_like.config.preferences import DpoConfig, RewardModelConfig
+from lightrft_like.config.rewards import RewardConfig, ServeConfig, ServerConfig
 from lightrft_like.config.root import Config
 from lightrft_like.config.sections import (
     DataConfig,
     MediaConfig,
     ModelConfig,
     OptimConfig,
-    RewardConfig,
     RolloutConfig,
     RunConfig,
     Source,
@@ -20,12 +21,16 @@ __all__ = [
     "Config",
     "ConfigLike",
     "DataConfig",
+    "DpoConfig",
     "MediaConfig",
     "ModelConfig",
     "OptimConfig",
     "RewardConfig",
+    "RewardModelConfig",
     "RolloutConfig",
     "RunConfig",
+    "ServeConfig",
+    "ServerConfig",
     "Source",
     "StrategyConfig",
     "dotted_fields",

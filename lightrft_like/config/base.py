@@ -1,9 +1,20 @@
 """What all configuration sections have in common."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+EngineName = Literal["auto", "native", "vllm", "sglang"]
+
+
+def listed(value: Any) -> Any:
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
+def entries(key: str) -> BeforeValidator:
+    """Accepts one entry or a list, each a mapping or just the value of its `key`."""
+    return BeforeValidator(lambda value: [{key: v} if isinstance(v, str) else v for v in listed(value)])
 
 
 class Section(BaseModel):

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
@@ -14,10 +14,15 @@ from lightrft_like.config.base import Section
 from lightrft_like.config.root import Config
 from lightrft_like.errors import UserError, suggestion
 
+Root = TypeVar("Root", bound=Section)
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 
 def load_config(source: ConfigLike, overrides: Mapping[str, Any] | None = None) -> Config:
+    return load(Config, source, overrides)
+
+
+def load(root: type[Root], source: ConfigLike, overrides: Mapping[str, Any] | None = None) -> Root:
     origin = ""
     if isinstance(source, Config):
         tree = source.model_dump(mode="json")
@@ -33,9 +38,9 @@ def load_config(source: ConfigLike, overrides: Mapping[str, Any] | None = None) 
     for key, value in (overrides or {}).items():
         _assign(tree, key, value)
     try:
-        return Config.model_validate({key: value for key, value in tree.items() if value is not None})
+        return root.model_validate({key: value for key, value in tree.items() if value is not None})
     except ValidationError as error:
-        raise UserError("\n".join(origin + _explain(problem) for problem in error.errors())) from None
+        raise UserError("\n".join(origin + _explain(root, problem) for problem in error.errors())) from None
 
 
 def dotted_fields(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -87,13 +92,13 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     tree[leaf] = value
 
 
-def _explain(problem: Mapping[str, Any]) -> str:
+def _explain(root: type[Section], problem: Mapping[str, Any]) -> str:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
-        known = [name for name, _ in dotted_fields()] + list(Config.model_fields)
+        known = [name for name, _ in dotted_fields(root)] + list(root.model_fields)
         return f"unknown key '{key}'.{suggestion(key, known)}"
     if problem["type"] == "missing":
         return f"{'model.path' if key == 'model' else key} is required"
     if problem["type"] == "value_error":
-        return f"{key}.{problem['ctx']['error']}"
+        return f"{key}.{problem['ctx']['error']}".removeprefix(".")
     return f"{key}: {problem['msg']} (got {problem['input']!r})"

@@ -1,14 +1,16 @@
 """The whole configuration, and the checks that span sections."""
 
+import re
 from typing import Any
 
 from lightrft_like.config.algorithm import AlgorithmConfig
 from lightrft_like.config.base import Section
+from lightrft_like.config.preferences import DpoConfig, RewardModelConfig
+from lightrft_like.config.rewards import Rewards
 from lightrft_like.config.sections import (
     DataConfig,
     ModelConfig,
     OptimConfig,
-    Rewards,
     RolloutConfig,
     RunConfig,
     StrategyConfig,
@@ -16,11 +18,14 @@ from lightrft_like.config.sections import (
 from lightrft_like.errors import UserError
 
 _CRITIC_KEYS = ("model.critic_path", "optim.critic_learning_rate")
-_UNUSED_BY = {
-    "train": ("data.rows_per_step",),
-    "sft": ("rewards", "algorithm.", "rollout.", "optim.updates_per_step", "optim.epochs_per_step", *_CRITIC_KEYS,
-            "run.save_trajectories"),
-}  # fmt: skip
+_ONLINE = ("rewards", "algorithm.", "rollout.", "optim.updates_per_step", "optim.epochs_per_step", *_CRITIC_KEYS,
+           "run.save_trajectories")  # fmt: skip
+UNUSED_BY = {
+    "train": ("data.rows_per_step", "reward_model.", "dpo."),
+    "sft": (*_ONLINE, "reward_model.", "dpo."),
+    "dpo": (*_ONLINE, "reward_model.", "optim.aux_loss_coef"),
+    "reward": (*_ONLINE, "dpo.", "optim.aux_loss_coef", "data.judge"),
+}
 # These leave the mathematics alone, so they may change when a run resumes.
 _RESUMABLE = (
     "strategy.", "rollout.engine", "rollout.cache_gb", "rollout.max_logprob_gap", "model.attention",
@@ -28,6 +33,8 @@ _RESUMABLE = (
     "model.gradient_checkpointing", "run.output_dir", "run.max_steps", "run.save_every", "run.keep_checkpoints",
     "run.keep_best", "run.eval_every", "run.save_trajectories", "data.drop_invalid",
 )  # fmt: skip
+
+_RESUMABLE_IN_REWARDS = re.compile(r"rewards\.\d+\.(url|timeout_seconds|retries|concurrency|batch_size|engine)")
 
 
 class Config(Section):
@@ -37,6 +44,8 @@ class Config(Section):
     """Summed. Each is a built-in name, module:function, file.py:function, or {name, weight}."""
     algorithm: AlgorithmConfig = AlgorithmConfig()
     rollout: RolloutConfig = RolloutConfig()
+    reward_model: RewardModelConfig = RewardModelConfig()
+    dpo: DpoConfig = DpoConfig()
     optim: OptimConfig = OptimConfig()
     strategy: StrategyConfig = StrategyConfig()
     run: RunConfig = RunConfig()
@@ -44,10 +53,12 @@ class Config(Section):
     def check_for(self, command: str, eval_given: bool = False) -> None:
         if not (eval_given or self.data.eval):
             self._refuse_changed(("data.max_eval_rows", "rollout.eval_temperature"), "without data.eval")
-        self._refuse_changed(_UNUSED_BY[command], f"in `{command}`")
+        self._refuse_changed(UNUSED_BY[command], f"in `{command}`")
         if self.model.load_in_4bit and self.strategy.shards_weights:
             raise UserError("model.load_in_4bit: 4-bit weights cannot be sharded; use ddp, or zero_stage 1 or 2")
-        if command != "train" or self.model.uses_lora or not self.algorithm.kl_coef:
+        if not (self.data.judge or command == "reward"):
+            self._refuse_changed(("data.instruction",), "without data.judge")
+        if not self.needs_reference(command) or self.model.uses_lora:
             self._refuse_changed(("strategy.offload_reference",), "without a separate reference model")
         if command != "train":
             return
@@ -59,12 +70,15 @@ class Config(Section):
         if self.optim.updates_per_step > samples:
             raise UserError(f"optim.updates_per_step: a step has only {samples} samples")
 
+    def needs_reference(self, command: str) -> bool:
+        return command == "dpo" or (command == "train" and self.algorithm.kl_coef > 0)
+
     def conflicts(self, earlier: "Config") -> list[str]:
         """The differences that rule out resuming a run that began with `earlier`."""
         return [
             f"{key}: was {old!r}, is now {new!r}"
             for key, (old, new) in self._differences(earlier).items()
-            if not key.startswith(_RESUMABLE)
+            if not (key.startswith(_RESUMABLE) or _RESUMABLE_IN_REWARDS.fullmatch(key))
         ]
 
     def _differences(self, other: "Config") -> dict[str, tuple[Any, Any]]:
@@ -77,8 +91,9 @@ class Config(Section):
                 raise UserError(f"{key} has no effect {reason}")
 
 
-def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def _flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        value = dict(enumerate(value)) if prefix + str(key) == "rewards" else value
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat

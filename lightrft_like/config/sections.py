@@ -12,16 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from lightrft_like.config.base import Section
-
-
-def _listed(value: Any) -> Any:
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
-
-
-def _entries(key: str) -> BeforeValidator:
-    """Accepts one entry or a list, each a mapping or just the value of its `key`."""
-    return BeforeValidator(lambda value: [{key: v} if isinstance(v, str) else v for v in _listed(value)])
+from lightrft_like.config.base import EngineName, Section, entries, listed
 
 
 class ModelConfig(Section):
@@ -43,7 +34,7 @@ class ModelConfig(Section):
     """Train LoRA adapters of this rank; 0 trains the weights themselves."""
     lora_alpha: PositiveFloat | None = None
     """An adapter's output is scaled by alpha / rank. Default: twice the rank."""
-    lora_targets: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    lora_targets: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
     """Names of the modules to adapt, such as [q_proj, v_proj]. Default: all linear layers but the output layer."""
     adapter: str | None = None
     """A peft adapter for `path` to go on training, with its own rank and targets."""
@@ -76,7 +67,7 @@ class Source(Section):
     """This source's share of the rows drawn. Without weights, sources are concatenated."""
 
 
-Sources = Annotated[tuple[Source, ...], _entries("path")]
+Sources = Annotated[tuple[Source, ...], entries("path")]
 Column = Literal[
     "prompt", "text", "context", "answer", "completion", "system", "choices", "tools", "images", "videos", "audios"
 ]
@@ -121,7 +112,11 @@ class DataConfig(Section):
     drop_invalid: bool = False
     """Drop and count broken or over-long rows, instead of stopping."""
     rows_per_step: PositiveInt = 16
-    """For `sft`: rows in one update, over all ranks."""
+    """For the offline trainers: rows, or pairs, in one update, over all ranks."""
+    judge: bool = False
+    """Read preference pairs, and train a judge that sees both candidates and gives a verdict."""
+    instruction: str | None = None
+    """What a judge is asked, or what a scalar model reads beside generated media. It may hold {prompt}."""
     media: MediaConfig = MediaConfig()
 
     @model_validator(mode="after")
@@ -131,19 +126,6 @@ class DataConfig(Section):
         if any(source.weight for source in self.eval):
             raise ValueError("eval: weight has no effect, since every row is evaluated once")
         return self
-
-
-class RewardConfig(Section):
-    name: str
-    """A built-in name, module:function or file.py:function."""
-    weight: float = 1.0
-    """Factor in the summed reward."""
-
-
-Rewards = Annotated[tuple[RewardConfig, ...], _entries("name")]
-
-
-EngineName = Literal["auto", "native", "vllm", "sglang"]
 
 
 class RolloutConfig(Section):
@@ -167,7 +149,7 @@ class RolloutConfig(Section):
     """Sample among the k likeliest tokens; 0 for all."""
     top_p: float = Field(default=1.0, gt=0, le=1)
     """Sample among the likeliest tokens that make up this mass."""
-    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed)] = ()
+    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(listed)] = ()
     """Strings that end a response. They stay part of it."""
     eval_temperature: NonNegativeFloat = 0.0
     """For evaluation; 0 is greedy."""

@@ -5,16 +5,19 @@ import itertools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lightrft_like.config import Source
 from lightrft_like.data.encoding import Encoder
 from lightrft_like.data.layouts import Layouts
+from lightrft_like.data.pair_formats import PairTable
+from lightrft_like.data.pairs import pair_example, pair_samples
 from lightrft_like.data.sources import open_object, open_source
+from lightrft_like.data.splicing import spliced
 from lightrft_like.data.tables import Table
 from lightrft_like.data.targets import supervised_sample
-from lightrft_like.data.types import Example, Group, RowError
+from lightrft_like.data.types import Example, Group, Prompt, RowError, Task
 from lightrft_like.errors import UserError
 
 
@@ -30,18 +33,22 @@ class _Part:
 
 
 class Dataset:
-    def __init__(self, role: str, given: Any, encoder: Encoder, supervised: bool, limit: int | None) -> None:
+    def __init__(self, role: str, given: Any, encoder: Encoder, task: Task, limit: int | None) -> None:
         """`given` is the caller's own data, or None for the configuration's."""
-        self.role, self.encoder, self.supervised, self.limit = role, encoder, supervised, limit
+        self.role, self.encoder, self.task, self.limit = role, encoder, task, limit
         self.config = encoder.config
-        self.layouts = Layouts(self.config, supervised, set(encoder.pretrained.preprocessors))
+        self._pairs = self.config.judge or task in ("replies", "scores")
+        kinds = set(encoder.pretrained.preprocessors)
+        self.layouts = Layouts(self.config, task == "supervised" and not self._pairs, kinds)
         self.sources: Sequence[Source] = getattr(self.config, role) if given is None else []
         self._parts: list[_Part] = []
         if given is not None:
             self._parts.append(_Part(open_object(given, role, "data" if role == "train" else "eval_data"), 0, None))
         for index, source in enumerate(self.sources):
-            tables, split = open_source(source, role, self.layouts.prompt_columns)
+            tables, split = open_source(source, role, (*self.layouts.prompt_columns, *["chosen"] * self._pairs))
             self._parts += [_Part(table, index, split) for table in tables]
+        if self._pairs:
+            self._parts = [replace(part, table=PairTable(part.table, self.config.judge)) for part in self._parts]
         self._starts = [0, *itertools.accumulate(len(part.table) for part in self._parts)]
 
     def __len__(self) -> int:
@@ -71,7 +78,7 @@ class Dataset:
             raise InvalidRow(f"{self.where(row)}: {error}") from error
 
     def example(self, row: int) -> Example | None:
-        """None for a row of another split."""
+        """None for a row of another split, and for a pair that this task has no use for."""
         part, index = self._locate(row)
         with self.naming(row):
             columns = part.table.row(index)
@@ -81,20 +88,34 @@ class Dataset:
                     raise RowError(f"split '{part.split}' was asked for, but there is no 'split' column")
                 if str(splits[0]).strip().lower() != part.split.lower():
                     return None
-            return self.layouts.example(columns, part.table.base)
+            if not isinstance(part.table, PairTable):
+                return self.layouts.example(columns, part.table.base)
+            pair, swapped = part.table.pair(index, columns, self.layouts)
+            return None if pair is None else pair_example(self.encoder, pair, self.task, swapped)
 
     def group(self, row: int, slot: int = 0) -> Group:
         """The row with its media decoded and processed; in supervised data, with its one rollout."""
         example = self.example(row)
         assert example is not None
         with self.naming(row):
-            if self.supervised:
+            if example.sides:
+                prompt, rollouts = pair_samples(self.encoder, example.sides, self.task == "scores")
+            elif self.task == "supervised":
                 prompt, rollout = supervised_sample(self.encoder, example)
                 rollouts = [rollout]
             else:
                 prompt, rollouts = self.encoder.prompt(self.encoder.render(example), example.media), []
-            self.check_length(len(prompt.ids), bool(prompt.media))
-        return Group(prompt, rollouts, row, slot, example)
+            lengths = [len((r.context or prompt).ids) + len(r.ids) - 1 for r in rollouts if example.sides]
+            self.check_length(max(lengths, default=len(prompt.ids)), bool(prompt.media))
+        return Group(prompt, rollouts, row, slot, example, labels=example.labels, margin=example.margin)
+
+    def restored(self, row: int, light: Prompt) -> Prompt:
+        """A prompt or a rollout's context, with the media that it left on another rank or in an earlier step."""
+        if not light.pieces:
+            return self.group(row).prompt
+        example = self.example(row)
+        assert example is not None
+        return spliced(self.encoder, light.pieces, example.media, light.added)
 
     def check_length(self, tokens: int, with_media: bool) -> None:
         if tokens == 0:

@@ -47,7 +47,7 @@ def stored_size(media: Media, limits: MediaConfig) -> int:
 
 def decode_image(media: Media, limits: MediaConfig) -> Image.Image:
     """Upright RGB, with transparency shown on white."""
-    with _reading(media, limits) as source:
+    with reading(media, limits) as source:
         if hasattr(source, "read"):
             source = Image.open(source, formats=_IMAGE_FORMATS)
         image = source if isinstance(source, Image.Image) else Image.fromarray(_pixels(source))
@@ -64,7 +64,7 @@ def decode_audio(media: Media, limits: MediaConfig, rate: int) -> np.ndarray:
     """Mono fp32 at `rate`."""
     import torchaudio.functional
 
-    with _reading(media, limits) as source:
+    with reading(media, limits) as source:
         wave, own_rate = _read_audio(media, source, limits) if hasattr(source, "read") else (source, media.rate)
         if not own_rate:
             raise RowError("an audio array needs its rate: give {array: ..., sampling_rate: ...}")
@@ -80,7 +80,7 @@ def decode_audio(media: Media, limits: MediaConfig, rate: int) -> np.ndarray:
 
 def decode_video(media: Media, limits: MediaConfig) -> tuple[np.ndarray, dict[str, Any]]:
     """[frames, height, width, 3], and the metadata from which the processor derives each frame's time."""
-    with _reading(media, limits) as source:
+    with reading(media, limits) as source:
         if hasattr(source, "read"):
             frames, indices, total, fps = _read_video(media, source, limits)
         else:
@@ -98,7 +98,7 @@ def _limit(media: Media, value: float, limit: float, unit: str, key: str) -> Non
 
 
 @contextmanager
-def _reading(media: Media, limits: MediaConfig) -> Iterator[Any]:
+def reading(media: Media, limits: MediaConfig) -> Iterator[Any]:
     """An open binary file, or the source itself if it is already decoded."""
     stored_size(media, limits)
     source = media.source

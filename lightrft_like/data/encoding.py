@@ -1,7 +1,10 @@
 """Example -> Prompt: the chat template, the tokenizer and the processor."""
 
 import copy
+import re
 import threading
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import jinja2
@@ -31,13 +34,44 @@ class Encoder:
         self._placeholders = {kind: str(token) for kind, token in tokens.items() if token}
         self._openers: tuple[str, ...] = ()
         self._reply_header = None
+        controls = [
+            token for token in self.tokenizer.convert_ids_to_tokens(sorted(pretrained.control_ids)) if token[1:]
+        ]
+        self._controls = re.compile("|".join(map(re.escape, [*controls, *self._placeholders.values()])) or "(?!)")
         if self._template:
-            content: Any = [{"type": "text", "text": "\0"}] if pretrained.multimodal else "\0"
-            before, _, after = self.apply_template([{"role": "user", "content": content}]).partition("\0")
+            before, _, after = self.apply_template([self.message("user", "\0")]).partition("\0")
             self._openers = tuple(
                 token for token in self.tokenizer.get_added_vocab() if token.strip() and token in before
             )
             self._reply_header = after.strip()
+
+    def inert(self, text: str) -> str:
+        """Text from a model or a tool, in which a spelt-out control token cannot end a turn or stand for media."""
+        return self._controls.sub(lambda match: f"{match[0][0]}\N{ZERO WIDTH SPACE}{match[0][1:]}", text)
+
+    def message(self, role: str, *parts: str | Media) -> Message:
+        """In the form that this model's template takes."""
+        if not self.pretrained.multimodal:
+            return {"role": role, "content": "".join(map(str, parts))}
+        typed = [{"type": "text", "text": p} if isinstance(p, str) else {"type": p.kind, p.kind: ""} for p in parts]
+        return {"role": role, "content": typed}
+
+    def check_media(self, media: Sequence[Media]) -> None:
+        for kind in {item.kind for item in media} - self.pretrained.preprocessors.keys():
+            raise RowError(f"the model '{self.pretrained.path}' takes no {kind}")
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._template)
+
+    @cached_property
+    def closing(self) -> str:
+        """What the template puts after a finished reply."""
+        text = self.apply_template([self.message("user", "a"), self.message("assistant", "\0")])
+        return text.partition("\0")[2]
+
+    def is_rendered(self, text: str) -> bool:
+        return text.startswith(self._openers) or bool(self._reply_header and self._reply_header in text)
 
     def is_chat(self, example: Example) -> bool:
         """Whether the chat template applies. A bare string may be meant as it is, or be rendered already."""
@@ -47,8 +81,7 @@ class Encoder:
             return True
         if not (self._template and self.config.chat_template) or all(m["role"] != "user" for m in example.messages):
             return False
-        text = str(example.prompt)
-        if not (text.startswith(self._openers) or (self._reply_header and self._reply_header in text)):
+        if not self.is_rendered(str(example.prompt)):
             return True
         if example.messages[0]["role"] == "system":
             raise RowError("the prompt is already rendered, so a system prompt cannot be added to it")

@@ -33,7 +33,7 @@ _ROLES = {
     **{"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant", "observation": "tool"},
 }
 _KINDS: tuple[MediaKind, ...] = ("image", "video", "audio")
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
+MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Layouts:
         if self.supervised:
             messages = _with_target(messages, name, found.get("completion", found.get("answer")))
         elif name != "prompt" and len(messages) > 1 and messages[-1]["role"] == "assistant":
-            prompt, completion = messages[:-1], _text(messages[-1]["content"])  # a finished dialogue
+            prompt, completion = messages[:-1], text_of(messages[-1]["content"])  # a finished dialogue
             messages = list(prompt)
         system = found.get("system", self.config.system_prompt)
         if system and messages[0]["role"] not in ("system", "developer"):
@@ -124,11 +124,11 @@ def _choices(value: Any) -> list[str] | None:
 
 def _prompt(name: str, found: Row, choices: list[str] | None, history: Any) -> str | list[Message]:
     value = found["prompt"]
-    if not isinstance(value, str) or _MESSAGES_AS_TEXT.match(value):
+    if not isinstance(value, str) or MESSAGES_AS_TEXT.match(value):
         value = parsed(value)
         if not (isinstance(value, list | tuple) and value):
             raise RowError(f"the column '{name}' must hold text or a list of messages, not {value!r:.60}")
-        return [_message(message) for message in value]
+        return [message_of(message) for message in value]
     if "context" in found:
         context = found["context"]
         if not isinstance(context, str | int | float):
@@ -144,7 +144,7 @@ def _prompt(name: str, found: Row, choices: list[str] | None, history: Any) -> s
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
 
 
-def _message(message: Any) -> Message:
+def message_of(message: Any) -> Message:
     if not isinstance(message, dict):
         raise RowError(f"a message must have a role and a content, but one is {message!r:.60}")
     # Arrow gives every message the keys of all others, as None.
@@ -159,7 +159,7 @@ def _message(message: Any) -> Message:
     return {"role": _ROLES[role.strip().lower()], "content": content, **fields}
 
 
-def _text(content: Any) -> str:
+def text_of(content: Any) -> str:
     return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
 
 
@@ -169,9 +169,9 @@ def _with_target(messages: list[Message], name: str, target: Any) -> list[Messag
     if target is not None and (name == "prompt" or messages[-1]["role"] != "assistant"):
         # In a prompt-completion row, assistant turns of the prompt are examples, not targets.
         context = [{**message, "weight": 0} for message in messages] if name == "prompt" else messages
-        target = parsed(target) if not isinstance(target, str) or _MESSAGES_AS_TEXT.match(target) else target
+        target = parsed(target) if not isinstance(target, str) or MESSAGES_AS_TEXT.match(target) else target
         if isinstance(target, list) and target and isinstance(target[0], dict):
-            return context + [_message(message) for message in target]
+            return context + [message_of(message) for message in target]
         if isinstance(target, list | dict):
             raise RowError(f"the completion must be text or messages, not {target!r:.60}")
         return [*context, {"role": "assistant", "content": str(target)}]

@@ -34,7 +34,7 @@ def place_media(
         kind = part["type"]
         if kind not in kinds:
             raise RowError(f"the model takes no {kind}; to leave it out, set data.columns to {{{kind}s: null}}")
-        media.append(_media(kind, part.pop("source"), base, rate if kind == "audio" else None))
+        media.append(media_of(kind, part.pop("source"), base, rate if kind == "audio" else None))
         part.pop("number", None)
         part[kind] = ""  # some templates look for this key instead of the type
     if not kinds:
@@ -104,19 +104,19 @@ def _fill(turns: list[Message], kind: MediaKind, items: list[Any], collage: bool
             slot["source"] = items[number - 1]
 
 
-def _media(kind: MediaKind, source: Any, base: Path, rate: float | None) -> Media:
+def media_of(kind: MediaKind, source: Any, base: Path, rate: float | None) -> Media:
     if isinstance(source, dict):
         rate = source.get("sampling_rate") or source.get("fps") or rate
         if source.get("data"):
             return Media(kind, f"data:;base64,{source['data']}", rate)
         for key in ("bytes", "array", kind, "frames", "url", "path"):
             if source.get(key) is not None:
-                return _media(kind, source[key], base, rate)
+                return media_of(kind, source[key], base, rate)
         raise RowError(f"an {kind} entry has none of bytes, path, url or array")
     if kind == "audio" and isinstance(source, tuple) and len(source) == 2:
         return Media(kind, *source)
     if kind == "video" and isinstance(source, list):
-        return Media(kind, [_media("image", frame, base, None) for frame in source], rate)
+        return Media(kind, [media_of("image", frame, base, None) for frame in source], rate)
     if isinstance(source, Path) or (isinstance(source, str) and not re.match(r"data:|https?://", source, re.I)):
         return Media(kind, base / Path(str(source).strip().removeprefix("file://")).expanduser(), rate)
     return Media(kind, source, rate)

@@ -58,6 +58,17 @@ class Pretrained:
         for name in settings.keys() - known:
             raise UserError(f"model.processor_kwargs.{name}: this model has no such setting.{suggestion(name, known)}")
 
+    def keep_layers(self, count: int) -> None:
+        """Have only the decoder's first layers loaded. A negative `count` is an index: -1 keeps all."""
+        text = self.config.get_text_config()
+        total = text.num_hidden_layers
+        if not 0 < (kept := count if count > 0 else total + 1 + count) <= total:
+            raise UserError(f"reward_model.layer: the model has {total} layers")
+        for name, value in list(vars(text).items()):
+            if "layer" in name and isinstance(value, list) and len(value) == total:
+                setattr(text, name, value[:kept])
+        text.num_hidden_layers = kept
+
     @property
     def model_class(self) -> str:
         """The name of the transformers class that loads the weights."""

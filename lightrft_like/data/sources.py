@@ -30,7 +30,9 @@ def open_source(source: Source, role: str, prompt_columns: Collection[str]) -> t
         ) else source.split
     if path.is_dir():
         files, split = _files_in(path, role, source.split)
-        log.info("data.%s: reading %s.", role, ", ".join(file.name for file in files))
+        log.info(
+            "data.%s: reading %s.", role, ", ".join([file.name for file in files[:8]] + ["..."] * (len(files) > 8))
+        )
         return [_read_file(file, prompt_columns) for file in files], split
     if path.suffix.lower() in _SUFFIXES or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source.path):
         raise UserError(f"data.{role}: '{source.path}' does not exist")
@@ -79,13 +81,13 @@ def _choose_split(available: Sequence[str], role: str, wanted: str | None, name:
 
 def _files_in(folder: Path, role: str, split: str | None) -> tuple[list[Path], str | None]:
     """The files to read and, if their names tell no splits apart, the split that is still to be picked."""
-    for place in (folder, folder / "data"):
-        if files := sorted(f for f in place.glob("*") if f.suffix.lower() in _SUFFIXES and f.name[0] != "."):
+    for pattern in ("*", "data/*", "**/*"):
+        if files := sorted(f for f in folder.glob(pattern) if f.suffix.lower() in _SUFFIXES and f.name[0] != "."):
             break
     else:
         raise UserError(f"data.{role}: '{folder}' holds no {', '.join(_SUFFIXES)} file")
     known = {*SPLITS["train"], *SPLITS["eval"], split}
-    words = {file: set(re.split(r"[^a-z0-9]+", file.stem.lower())) & known for file in files}
+    words = {file: set(re.split(r"[^a-z0-9]+", str(file.relative_to(folder)).lower())) & known for file in files}
     available = [word for word in set().union(*words.values()) if word]
     if not available:
         return files, split

@@ -13,7 +13,7 @@ import numpy as np
 from lightrft_like.data.dataset import Dataset, InvalidRow
 from lightrft_like.data.decoding import stored_size
 from lightrft_like.data.sources import SPLITS
-from lightrft_like.data.types import Example, MediaKind, Prompt, RowError
+from lightrft_like.data.types import Example, Media, MediaKind, Prompt, RowError
 from lightrft_like.distributed import World
 from lightrft_like.errors import UserError
 
@@ -28,6 +28,7 @@ class Survey:
     rows: list[np.ndarray]  # per source, those that can be used
     dropped: int
     columns: set[str]
+    labels: set[str]  # the aspects in which pairs are compared
     fingerprint: int  # to notice that the data changed under a resumed run
     samples: list[Prompt]  # a small prompt for each kind of media, for the start-up probe
 
@@ -40,6 +41,7 @@ class _Findings:
     splits: np.ndarray  # [rows]: 1 where a `split` column says train, 2 where it names held-out data, else 0
     errors: dict[int, str] = field(default_factory=dict)
     columns: set[str] = field(default_factory=set)
+    labels: set[str] = field(default_factory=set)
     origins: set[tuple[str, str]] = field(default_factory=set)  # (role, column)
     fingerprint: int = 0
     smallest: dict[MediaKind, tuple[int, int]] = field(default_factory=dict)  # (bytes, row)
@@ -75,7 +77,8 @@ def survey(dataset: Dataset, world: World, check: Callable[[Example], None]) -> 
     if dataset.layouts.kinds and not smallest:
         log.warning("data.%s has no media, so the model sees text only; data.columns can name a column.", dataset.role)
     samples = [dataset.group(row).prompt for row in sorted({row for _, row in smallest.values()})]
-    return Survey(rows, len(errors), columns, sum(found.fingerprint for found in findings), samples)
+    labels = set().union(*(found.labels for found in findings))
+    return Survey(rows, len(errors), columns, labels, sum(found.fingerprint for found in findings), samples)
 
 
 def _report_columns(dataset: Dataset, origins: set[tuple[str, str]]) -> None:
@@ -97,8 +100,9 @@ def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -
             found.fingerprint += _digest(row, example)  # even if it is then dropped, which may change on a resume
             with dataset.naming(row):
                 check(example)
-                text_tokens[index] = _text_tokens(dataset, example)
-                for media in example.media:
+                for side in example.sides or [example]:
+                    text_tokens[index] = max(text_tokens[index], _text_tokens(dataset, side))
+                for media in _media_of(example):
                     items[media.kind][index] += 1
                     sizes[media.kind][index] += stored_size(media, dataset.config.media)
         except InvalidRow as error:
@@ -106,6 +110,7 @@ def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -
             continue
         found.usable[index] = True
         found.columns.update(example.columns)
+        found.labels.update(example.labels)
         found.origins.update(example.origins.items())
         split = str(example.columns.get("split")).strip().lower()
         found.splits[index] = 1 if split in SPLITS["train"] else 2 if split in SPLITS["eval"] else 0
@@ -113,11 +118,16 @@ def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -
     return found
 
 
+def _media_of(example: Example) -> list[Media]:
+    return [*example.media, *(media for side in example.sides for media in side.media[len(example.media) :])]
+
+
 def _digest(row: int, example: Example) -> int:
     """Media counts by its file's name, so that a damaged file can be replaced."""
     cells = {name: value for name, value in example.columns.items() if isinstance(value, str | int | float)}
-    names = [media.source.name for media in example.media if isinstance(media.source, Path)]
-    return zlib.crc32(ascii((row, example.messages, example.columns.get("answer"), names, cells)).encode())
+    names = [media.source.name for media in _media_of(example) if isinstance(media.source, Path)]
+    sides = [[side.messages for side in example.sides], example.labels] if example.sides else []
+    return zlib.crc32(ascii((row, example.messages, example.columns.get("answer"), names, cells, *sides)).encode())
 
 
 def _text_tokens(dataset: Dataset, example: Example) -> int:
@@ -149,7 +159,7 @@ def _measure_media(
         if index not in expansions:
             try:
                 prompt = dataset.group(share[index]).prompt
-                expansions[index] = len(prompt.ids) - len(dataset.encoder.tokenize(prompt.text)["input_ids"])
+                expansions[index] = len(prompt.ids) - len(prompt.bare_ids)
             except InvalidRow as error:
                 found.errors[share[index]], found.usable[index], expansions[index] = str(error), False, 0
         return expansions[index]

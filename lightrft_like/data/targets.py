@@ -13,12 +13,7 @@ _HEADER_TOKENS = 3
 
 def supervised_sample(encoder: Encoder, example: Example) -> tuple[Prompt, Rollout]:
     """The whole row is the prompt, since media may come at any point; the rollout's mask reaches back into it."""
-    text = encoder.render(example)
-    encoded = encoder.tokenize(text, offsets=True)
-    ids, ends = encoded["input_ids"], [end for _, end in encoded["offset_mapping"]]
-    spans = _spans(encoder, example, text, ids, ends)
-    if not spans:
-        raise RowError("nothing to train on: every assistant turn is empty or has weight 0")
+    text, ids, spans = trained_spans(encoder, example)
     prompt = encoder.prompt(text, example.media) if example.media else Prompt(ids, text)
     mask = torch.zeros(len(prompt.ids), dtype=torch.bool)
     shift = 0  # how far expanding the media has moved the tokens; a turn holds none, so it moves whole
@@ -29,11 +24,24 @@ def supervised_sample(encoder: Encoder, example: Example) -> tuple[Prompt, Rollo
             if stop + shift > len(prompt.ids):
                 raise RowError("an assistant turn cannot be found again after the media was expanded")
         mask[start + shift : stop + shift] = True
-    # A row that does not end in an end marker would never teach the model to stop.
-    eos = encoder.tokenizer.eos_token_id
-    closed = ids[spans[-1][1] - 1] in encoder.pretrained.control_ids or eos is None
-    closing = [] if closed else [eos]
+    closing = missing_end(encoder, ids[spans[-1][1] - 1])
     return prompt, Rollout(closing, torch.cat([mask[1:], torch.ones(len(closing), dtype=torch.bool)]))
+
+
+def trained_spans(encoder: Encoder, example: Example) -> tuple[str, list[int], list[tuple[int, int]]]:
+    """The row's text, its ids with media unexpanded, and where among those each trained turn begins and ends."""
+    text = encoder.render(example)
+    encoded = encoder.tokenize(text, offsets=True)
+    ids, ends = encoded["input_ids"], [end for _, end in encoded["offset_mapping"]]
+    if not (spans := _spans(encoder, example, text, ids, ends)):
+        raise RowError("nothing to train on: every assistant turn is empty or has weight 0")
+    return text, ids, spans
+
+
+def missing_end(encoder: Encoder, last: int) -> list[int]:
+    """A row that does not end in an end marker would never teach the model to stop."""
+    eos = encoder.tokenizer.eos_token_id
+    return [] if last in encoder.pretrained.control_ids or eos is None else [eos]
 
 
 def _spans(encoder: Encoder, example: Example, text: str, ids: list[int], ends: list[int]) -> list[tuple[int, int]]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 Row = dict[str, Any]
 Message = dict[str, Any]
+Task = Literal["prompts", "supervised", "replies", "scores"]  # the last two read pairs, for `dpo` and `reward`
 MediaKind = Literal["image", "video", "audio"]
 
 
@@ -45,6 +46,21 @@ class Example:
     tools: list[Any] | None = None  # descriptions for the chat template
     prefilled: bool = False  # the prompt ends in the assistant's opening words, which the response continues
     origins: dict[str, str] = field(default_factory=dict)  # which column filled each role
+    sides: "list[Example]" = field(default_factory=list)  # of a preference pair: this prompt with each candidate
+    labels: dict[str, float] = field(default_factory=dict)  # per aspect: 1 if the first side wins, 0.5 for a tie, or 0
+    margin: float = 0.0
+
+
+@dataclass
+class Pair:
+    """Two candidates for one prompt: replies, or generated media."""
+
+    prompt: Example
+    candidates: tuple[list[Message] | Media, list[Message] | Media]
+    labels: dict[str, float]  # as in Example; "preference" is the overall one
+    margin: float = 0.0
+    critique: str = ""  # reasons for the verdict, which may name the sides
+    criteria: str = ""  # what this row was to be judged by
 
 
 @dataclass(eq=False)
@@ -57,6 +73,13 @@ class Prompt:
     # For engines that run the processor themselves: one placeholder per item, and the items by kind.
     bare_ids: list[int] = field(default_factory=list)
     decoded: dict[MediaKind, list[Any]] = field(default_factory=dict)  # pictures; (frames, metadata); (wave, rate)
+    # How to make a rollout's context again: text and sampled ids in turn, and the media that follows the row's own.
+    pieces: list[str | list[int]] = field(default_factory=list)
+    added: list[Media] = field(default_factory=list)
+
+    def light(self) -> "Prompt":
+        """Without the bulk, to be sent to other ranks or stored."""
+        return Prompt(self.ids, patches=self.patches, pieces=self.pieces, added=self.added)
 
 
 @dataclass(eq=False)
@@ -74,11 +97,18 @@ class Rollout:
     extras: dict[str, Any] = field(default_factory=dict)  # what reward functions logged about it
     # sampler_logprobs, old_logprobs, reference_logprobs, values, advantages, returns: as far as computed
     arrays: dict[str, Tensor] = field(default_factory=dict)
+    # A rollout with media of its own cannot share the group's prompt. This stands for that and for `covered` ids.
+    context: Prompt | None = None
+    covered: int = 0
 
     @classmethod
     def sampled(cls, ids: list[int], logprobs: list[float], finish_reason: str) -> "Rollout":
         mask = torch.ones(len(ids), dtype=torch.bool)
         return cls(ids, mask, finish_reason, arrays={"sampler_logprobs": torch.tensor(logprobs)})
+
+    @property
+    def tail(self) -> list[int]:
+        return self.ids[self.covered :] if self.covered else self.ids
 
     @cached_property
     def trained(self) -> int:
@@ -95,3 +125,5 @@ class Group:
     slot: int = 0  # place in the step, which identifies the group on every rank
     example: Example | None = None
     holder: int | None = None  # the rank that has the prompt's media in memory, if it has media
+    labels: dict[str, float] = field(default_factory=dict)  # of a pair, as in Example
+    margin: float = 0.0

@@ -21,7 +21,7 @@ def make_engine(
     config: RolloutConfig, pretrained: Pretrained, strategy: Strategy, limit: int | None, quantised: bool = False
 ) -> Engine:
     """`limit` is on a prompt's tokens; `quantised` says that the trainer holds the weights in 4 bits."""
-    world, name, reason = strategy.world, config.engine, ""
+    world, name, reason = strategy.world, str(config.engine), ""
     if name == "auto":
         name, reason = world.on_main(lambda: choose_engine(config, pretrained, world.device.type, quantised))
     log.info("Engine %s%s.", name, reason and f", because {reason}")

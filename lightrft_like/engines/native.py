@@ -36,6 +36,7 @@ class NativeEngine(Engine):
     @contextmanager
     def awake(self, model: Runner) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.enter_context(model.active())
             self._actor = whole = stack.enter_context(model.whole())
             # One autocast block for the whole rollout, within which each weight is cast only once.
             stack.enter_context(self.strategy.autocast())

@@ -1,5 +1,6 @@
 """SGLang, which the first rank of each team drives in a process of its own (sglang_host.py)."""
 
+import io
 import os
 import pickle
 import signal
@@ -78,7 +79,7 @@ class SglangEngine(ExternalEngine):
         with theirs:
             # In its own session, Ctrl-C does not reach it. Its stdin closes when this process ends, however that is.
             self.host = subprocess.Popen(
-                [*_HOST, str(theirs.fileno())],
+                [*_HOST, str(theirs.fileno()), folder],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 env=environment,
@@ -151,5 +152,13 @@ class SglangEngine(ExternalEngine):
         if prompt.media:
             outputs = {"format": "processor_output", "input_ids": torch.tensor([prompt.ids]), **prompt.media}
             return request | {"image_data": [outputs]}
-        clips = [wave for wave, _ in prompt.decoded.get("audio", ())]
+        clips = [_wav(*clip) for clip in prompt.decoded.get("audio", ())]
         return request | {"image_data": prompt.decoded.get("image"), "audio_data": clips or None}
+
+
+def _wav(wave: Any, rate: int) -> bytes:
+    """SGLang takes audio only as a file."""
+    import soundfile  # comes with SGLang
+
+    soundfile.write(file := io.BytesIO(), wave, rate, "FLOAT", format="WAV")
+    return file.getvalue()

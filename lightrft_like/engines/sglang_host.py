@@ -6,6 +6,7 @@ shuts down, runs its owner's main script again, and replaces some of transformer
 
 import asyncio
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -90,18 +91,19 @@ def _checked(result: Any) -> None:
         raise RuntimeError(str(message))
 
 
-def _end_with_rank() -> None:
+def _end_with_rank(folder: str) -> None:
     os.read(0, 1)
+    shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
 
 
-def main(argument: str) -> None:
-    """The argument is the pipe's descriptor; or an architecture, and the status says whether SGLang has it."""
-    if not argument.isdigit():
+def main(argument: str, folder: str | None = None) -> None:
+    """Takes a pipe's descriptor and a folder; or an architecture, and its status says if SGLang has it."""
+    if folder is None:
         from sglang.srt.models.registry import ModelRegistry
 
         sys.exit(argument not in ModelRegistry.get_supported_archs())
-    threading.Thread(target=_end_with_rank, daemon=True).start()
+    threading.Thread(target=_end_with_rank, args=[folder], daemon=True).start()
     host, pipe = Host(), Connection(int(argument))
     while True:
         method, arguments = pipe.recv()
@@ -112,4 +114,4 @@ def main(argument: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

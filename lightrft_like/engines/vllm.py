@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from lightrft_like.distributed import require_process_group
 from lightrft_like.engines import audit as auditing
 from lightrft_like.engines.external import QUIET, Draw, Drawn, ExternalEngine
 from lightrft_like.engines.weights import Named
 from lightrft_like.errors import TrainingError, UserError, first_line, import_extra
+from lightrft_like.models.hooks import attribute_set
 
 _STEPS_PER_CALL = 16  # between two looks at the other ranks, and at signals
 
@@ -26,6 +28,7 @@ def _import_vllm() -> Any:
 class VllmEngine(ExternalEngine):
     name = "vllm"
     llm: Any = None
+    _running = False  # its allocator and its process groups exist once per process
 
     @staticmethod
     def has(architecture: str) -> bool:
@@ -51,6 +54,8 @@ class VllmEngine(ExternalEngine):
             **({"gpu_memory_utilization": fraction} if on_gpu else {}),
         }
         defaults = {"enable_prefix_caching": True, "enforce_eager": not on_gpu, "seed": 0}
+        if VllmEngine._running:
+            raise UserError("vllm can run only once in a job; give the judge the engine native or sglang")
         options, self.vllm = self._options(fixed, defaults), _import_vllm()
         require_process_group(self.world.device)
         try:
@@ -58,13 +63,15 @@ class VllmEngine(ExternalEngine):
                 self.llm = self.vllm.LLM(**options)
         except (TypeError, ValueError) as error:
             raise UserError(f"rollout.engine: vllm does not start: {' '.join(str(error).split())[:500]}") from error
+        VllmEngine._running = True
         self.llm.init_weight_transfer_engine({"init_info": {}})
 
     def close(self) -> None:
         if self.llm is not None:
-            self.llm.llm_engine.engine_core.shutdown()
-            self.llm = None
-            gc.unfreeze()  # vLLM hides all that exists at its start from the collector
+            destroy = dist.destroy_process_group  # it would destroy the job's own group along with those that it made
+            with attribute_set(dist, "destroy_process_group", lambda group=None: group and destroy(group)):
+                self.llm.llm_engine.engine_core.shutdown()
+            self.llm, VllmEngine._running = None, False
             gc.collect()
         super().close()
 

@@ -1,4 +1,4 @@
-"""The two heads on a backbone. Their `forward` is the root that a strategy wraps."""
+"""The heads on a backbone. Their `forward` is the root that a strategy wraps."""
 
 import torch
 from torch import Tensor, nn
@@ -29,17 +29,15 @@ class Actor(nn.Module):
 
 
 class Critic(nn.Module):
-    def __init__(self, backbone: Backbone) -> None:
+    def __init__(self, backbone: Backbone, start: Tensor | None = None) -> None:
         super().__init__()
         self.backbone = backbone
-        head = backbone.model.get_output_embeddings()
-        # The output layer never runs, though some models look at its dtype. If tied, the embedding keeps the tensor.
-        del head.weight
-        head.weight, head.bias = torch.empty(0), None
         # From zero, the first advantages are the rewards, not the noise of a random head.
-        self.value = nn.Linear(head.in_features, 1, device=backbone.device)
+        self.value = nn.Linear(backbone.drop_head(), 1, device=backbone.device)
         nn.init.zeros_(self.value.weight)
         nn.init.zeros_(self.value.bias)
+        if start is not None:  # a reward model's head, [heads, hidden]
+            self.value.weight.data.copy_(start.sum(0))
 
     def forward(self, batch: MicroBatch) -> Tensor:
         """The value of the state before each trained token, [trained tokens]."""

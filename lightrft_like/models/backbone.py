@@ -16,7 +16,7 @@ from lightrft_like.distributed import SequenceGroup
 from lightrft_like.errors import UserError
 from lightrft_like.models import experts, media
 from lightrft_like.models.attention import SHARED_ATTENTION, Attend, Call, Segments, across
-from lightrft_like.models.batching import Layout, MicroBatch, Packer, filler
+from lightrft_like.models.batching import Layout, MicroBatch, Packer, fed, filler
 from lightrft_like.models.hooks import attribute_set, forward_replaced
 
 # How samples are laid out: a group in one row; a padded row each; or, where a model's mask depends on its media and
@@ -74,6 +74,14 @@ class Backbone(nn.Module):
         with attribute_set(self.text_config, "_attn_implementation", self._stock_attention):
             yield self.model
 
+    def drop_head(self) -> int:
+        """For a model with another head. Returns the width of the states."""
+        head = self.model.get_output_embeddings()
+        # The output layer never runs, though some models look at its dtype. If tied, the embedding keeps the tensor.
+        del head.weight
+        head.weight, head.bias = torch.empty(0), None
+        return head.in_features
+
     def freeze_towers(self) -> None:
         self.fixed_towers = self.towers
         if not self.fixed_towers:
@@ -98,7 +106,9 @@ class Backbone(nn.Module):
 
     def forward(self, batch: MicroBatch, with_imbalance: bool = False) -> "Predictors":
         ranks, device = self.sequence, self.device
-        if ranks and (spare := -Packer(True, towers_run=False).cost(batch) % ranks.size):
+        if ranks and (
+            spare := -sum(len(g.prompt.ids) + sum(len(fed(r)) for r in g.rollouts) for g in batch) % ranks.size
+        ):
             batch = [*batch, filler(spare)]
         layout = Layout.of(batch, self.shared)
         size, first = layout.grid.numel(), 0

@@ -1,5 +1,6 @@
 """Cutting groups into micro-batches under a token budget, and laying out one micro-batch's tokens."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,7 +14,7 @@ MicroBatch = list[Group]
 
 def fed(rollout: Rollout) -> list[int]:
     """A response's last token predicts nothing, so it never enters the model."""
-    return rollout.ids[:-1]
+    return rollout.tail[:-1]
 
 
 def unanswered(prompt: Prompt, slot: int = 0) -> Group:
@@ -23,6 +24,15 @@ def unanswered(prompt: Prompt, slot: int = 0) -> Group:
 
 def filler(length: int = 2) -> Group:
     return unanswered(Prompt([0] * length))
+
+
+def separated(groups: Sequence[Group]) -> list[Group]:
+    """Each rollout that has a context of its own as a group of its own, in the same order."""
+    pieces = []
+    for group in groups:
+        for prompt, rollouts in itertools.groupby(group.rollouts, lambda r, own=group.prompt: r.context or own):  # type: ignore[misc]
+            pieces.append(replace(group, prompt=prompt, rollouts=list(rollouts)))
+    return pieces
 
 
 def rollouts_of(groups: Sequence[Group]) -> list[Rollout]:
@@ -41,6 +51,8 @@ class Packer:
 
     def cost(self, batch: Sequence[Group]) -> int:
         """The tokens that a forward pass computes, padding included."""
+        if any(r.context not in (None, group.prompt) for group in batch for r in group.rollouts):
+            batch = separated(batch)
         if self.shared:
             return sum(self.prompt_cost(group.prompt) + sum(len(fed(r)) for r in group.rollouts) for group in batch)
         lengths = [len(group.prompt.ids) + len(fed(r)) for group in batch for r in group.rollouts]
@@ -56,12 +68,12 @@ class Packer:
                 pieces[-1] = grown
             else:
                 pieces.append(piece)
-        return pieces
+        return separated(pieces)
 
-    def pack(self, groups: Sequence[Group], budget: int) -> list[MicroBatch]:
-        """First-fit, largest first."""
+    def pack(self, groups: Sequence[Group], budget: int, whole: bool = False) -> list[MicroBatch]:
+        """First-fit, largest first. With `whole`, no group is split, whatever it costs."""
         budget = self.capped(budget)
-        pieces = [piece for group in groups for piece in self.split(group, budget)]
+        pieces = groups if whole else [piece for group in groups for piece in self.split(group, budget)]
         batches: list[MicroBatch] = []
         loads: list[int] = []
         for piece in sorted(pieces, key=lambda piece: -self.cost([piece])):
@@ -108,7 +120,7 @@ class Layout:
                 sequences.append(torch.cat([prompt, torch.arange(len(ids), len(ids) + len(response))]))
                 ids += response
                 positions += range(length, length + len(response))
-                whole = torch.tensor(group.prompt.ids + rollout.ids)
+                whole = torch.tensor(group.prompt.ids + rollout.tail)
                 trained.append(rollout.mask.nonzero()[:, 0] + len(whole) - len(rollout.mask))
                 targets.append(whole[trained[-1]])
         if shared:

@@ -1,4 +1,4 @@
-"""Hub id or folder -> Actor, Critic. Rank 0 reads the weights and probes them; the others build empty models."""
+"""Hub id or folder -> model. Rank 0 reads the weights and probes them; the others build empty models."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import nn
 
-from lightrft_like.config import ModelConfig
+from lightrft_like.config import ModelConfig, RewardModelConfig
 from lightrft_like.data.pretrained import Pretrained, loading
 from lightrft_like.data.types import Prompt
 from lightrft_like.distributed import World
@@ -20,6 +20,7 @@ from lightrft_like.models.backbone import Backbone, Path
 from lightrft_like.models.head import HeadShape
 from lightrft_like.models.lora import add_adapter
 from lightrft_like.models.probe import choose_path, measure_head
+from lightrft_like.models.scalar import ScalarModel, stored_head
 
 log = logging.getLogger(__name__)
 
@@ -42,14 +43,19 @@ class ModelLoader:
             )
             if pretrained.tokenizer.get_vocab() != self.pretrained.tokenizer.get_vocab():
                 raise UserError("model.critic_path: the critic reads the actor's ids, so it needs the same tokenizer")
-        return Critic(self._load(pretrained, dtype).backbone)
+        return Critic(self._load(pretrained, dtype, headless=True).backbone, stored_head(pretrained, "last"))
 
-    def _load(self, pretrained: Pretrained, dtype: torch.dtype) -> Actor:
+    def scalar(self, settings: RewardModelConfig, dtype: torch.dtype = torch.float32) -> ScalarModel:
+        """It goes on from the stored head, if `model.path` is a reward model with these heads."""
+        backbone = self._load(self.pretrained, dtype, headless=True).backbone
+        return ScalarModel(backbone, settings, stored_head(self.pretrained, settings.pooling, settings.heads))
+
+    def _load(self, pretrained: Pretrained, dtype: torch.dtype, headless: bool = False) -> Actor:
         config, world = self.config, self.world
         real = world.is_main or config.load_in_4bit
         with _all_cores(world):
             quantised = _four_bits(pretrained, world.device) if config.load_in_4bit else {}
-            model = read_model(config, pretrained, **quantised) if real else empty_model(config, pretrained)
+            model = read_model(config, pretrained, headless, **quantised) if real else empty_model(config, pretrained)
             for parameter in model.parameters():  # some constructors fix a table that `from_pretrained` frees again
                 parameter.requires_grad_(parameter.is_floating_point())
             backbone = Backbone(model, pretrained.multimodal)
@@ -80,27 +86,39 @@ class ModelLoader:
         return actor.shape, backbone.path
 
 
-def read_model(config: ModelConfig, pretrained: Pretrained, **options: Any) -> Any:
-    with loading(pretrained.key, pretrained.path):
-        model, report = getattr(transformers, pretrained.model_class).from_pretrained(
-            pretrained.path,
-            dtype=torch.float32,
-            trust_remote_code=config.trust_remote_code,
-            output_loading_info=True,
-            **_attention(pretrained) | options,
-            **({"rescale_every": 0} if hasattr(pretrained.config, "rescale_every") else {}),  # see `empty_model`
-        )
-    if missing := sorted(report["missing_keys"]):
+def read_model(config: ModelConfig, pretrained: Pretrained, headless: bool = False, **options: Any) -> Any:
+    """A `headless` model may come from a reward model's folder, which has no output layer."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # its table of unused weights; those that are missing are checked here
+    try:
+        with loading(pretrained.key, pretrained.path):
+            model, report = getattr(transformers, pretrained.model_class).from_pretrained(
+                pretrained.path,
+                config=_settings(pretrained),
+                dtype=torch.float32,
+                trust_remote_code=config.trust_remote_code,
+                output_loading_info=True,
+                **_attention(pretrained) | options,
+            )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    head = next((name for name, part in model.named_modules() if part is model.get_output_embeddings()), "")
+    if missing := sorted(name for name in report["missing_keys"] if not (headless and name.startswith(f"{head}."))):
         raise UserError(f"{pretrained.key}: '{pretrained.path}' lacks {len(missing)} weights, such as {missing[0]}")
     return model
 
 
-def empty_model(config: ModelConfig, pretrained: Pretrained) -> Any:
-    """Parameters on the meta device; buffers and other tensors are real."""
+def _settings(pretrained: Pretrained) -> Any:
     settings = type(pretrained.config).from_dict(pretrained.config.to_dict())
     settings.name_or_path = pretrained.path
     if hasattr(settings, "rescale_every"):
         settings.rescale_every = 0  # in eval mode, RWKV would divide its weights in place
+    return settings
+
+
+def empty_model(config: ModelConfig, pretrained: Pretrained) -> Any:
+    """Parameters on the meta device; buffers and other tensors are real."""
+    settings = _settings(pretrained)
     kind = getattr(transformers, pretrained.model_class)
     options = {"dtype": torch.float32, **_attention(pretrained)}
     with nn.modules.module.register_module_parameter_registration_hook(_to_meta), torch.random.fork_rng([]):

@@ -4,10 +4,12 @@ import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lightrft_like.data.types import Group, Prompt, Rollout
+from lightrft_like.data.encoding import Encoder
+from lightrft_like.data.types import Example, Group, Media, Prompt, Rollout
 from lightrft_like.errors import UserError, first_line
 from lightrft_like.models import media
 from lightrft_like.models.actor import Actor
@@ -63,6 +65,18 @@ def choose_path(actor: Actor, wanted: str, tokens: Sequence[int], prompts: Seque
         if _mismatch(actor, "padded", groups, expected) and (failure := _mismatch(actor, "single", groups, expected)):
             raise UserError(f"model.path: this architecture is not supported on the plain path: {failure}")
     return f"the plain {backbone.path} path, because {obstacle}"
+
+
+def media_samples(encoder: Encoder) -> list[Prompt]:
+    """For a model that comes without data: a small picture, or else a sound, to be probed with."""
+    random = np.random.default_rng(0)
+    made = [
+        Media("image", random.integers(0, 256, (64, 64, 3), np.uint8)),
+        Media("audio", random.uniform(-1, 1, 8000), 16000),
+    ]
+    items = [item for item in made if item.kind in encoder.pretrained.preprocessors][:1]
+    examples = [Example([encoder.message("user", item, "?")], [item], "?", {}, plain=True) for item in items]
+    return [encoder.prompt(encoder.render(example), example.media) for example in examples]
 
 
 def _groups(tokens: Sequence[int], prompts: Sequence[Prompt]) -> list[Group]:

@@ -15,7 +15,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from lightrft_like.rewards.answers import conclusion, marked_answer, references_of, text_of
+from lightrft_like.answers import conclusion, marked_answer, references_of, text_of
 from lightrft_like.rewards.rules import choice
 
 TIMEOUT_SECONDS = 5.0

@@ -5,7 +5,7 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
-from lightrft_like.rewards.answers import conclusion, final_answer, references_of, text_of
+from lightrft_like.answers import conclusion, final_answer, read_verdict, references_of, text_of
 
 _LETTER_ALONE = re.compile(r"[(\[]?([A-Za-z])[)\].:]*")
 _LETTER_NAMED = re.compile(
@@ -52,6 +52,12 @@ def choice(
         picked = _picked_option(final_answer(conclusion(text_of(completion))), options)
         scores.append(None if right is None else float(picked == right))
     return scores
+
+
+def verdict(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float | None]:
+    """A judge's verdict equals the reference, which is 1, 2 or a tie in any of the same spellings."""
+    pairs = zip(map(text_of, completions), map(read_verdict, map(str, answer)), strict=True)
+    return [None if right is None else float(read_verdict(text) == right) for text, right in pairs]
 
 
 def _normal(text: str) -> str:

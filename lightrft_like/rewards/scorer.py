@@ -7,11 +7,15 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from lightrft_like.config import MediaConfig
 from lightrft_like.data.types import Example, Group, Rollout, RowError
+from lightrft_like.distributed import World
 from lightrft_like.errors import UserError
+from lightrft_like.rewards.base import GroupReward
 from lightrft_like.rewards.loading import BUILT_IN, Reward
 
 _SUPPLIED = {"prompts", "completions", "completion_ids", "rendered_prompts", "trainer_state", "log_metric", "log_extra"}
@@ -27,10 +31,24 @@ class Scorer:
         # With one reward that is built in, a row without a reference could never be scored.
         self._needs_answer = all(r.function in BUILT_IN.values() and "answer" in self._required(r) for r in rewards)
 
+    def load(self, world: World, media: MediaConfig, tokenizer: Any = None) -> None:
+        """`tokenizer` is the policy's."""
+        for reward in self.rewards:
+            if isinstance(reward.function, GroupReward):
+                reward.function.load(world, media, tokenizer)
+
+    def close(self) -> None:
+        for reward in self.rewards:
+            if isinstance(reward.function, GroupReward):
+                reward.function.close()
+
     def _required(self, reward: Reward) -> set[str]:
         return {p.name for p in self._parameters[reward.label] if p.kind in _NAMED and p.default is p.empty} - _SUPPLIED
 
     def check_row(self, example: Example) -> None:
+        for reward in self.rewards:
+            if isinstance(reward.function, GroupReward):
+                reward.function.check_row(example)
         answer = example.columns.get("answer")
         if self._needs_answer and (answer is None or not str(answer).strip()):
             label = self.rewards[0].label
@@ -38,9 +56,15 @@ class Scorer:
 
     def check_columns(self, columns: Collection[str], role: str) -> None:
         self.columns |= set(columns)
+        try:
+            self.require_columns(columns, f"data.{role}")
+        except RowError as error:
+            raise UserError(f"rewards: {error}") from None
+
+    def require_columns(self, columns: Collection[str], origin: str) -> None:
         for reward in self.rewards:
             for name in self._required(reward) - set(columns):
-                raise UserError(f"rewards: '{reward.label}' takes '{name}', but data.{role} has only {sorted(columns)}")
+                raise RowError(f"'{reward.label}' takes '{name}', but {origin} has only {sorted(columns)}")
 
     def score(self, groups: Sequence[Group], step: int, last_step: int) -> dict[str, list[float]]:
         """Fill in each rollout's rewards. Returns the metrics that the functions logged."""
@@ -58,7 +82,14 @@ class Scorer:
             "log_metric": lambda name, value: metrics[name].append(float(value)),
             "log_extra": log_extra,
         }
-        results = [self._call(reward, self._arguments(pairs) | supplied) for reward in self.rewards]
+        results = [
+            reward.function.score(groups, partial(_prefixed, metrics, reward.label))
+            if isinstance(reward.function, GroupReward)
+            else self._call(reward, self._arguments(pairs) | supplied)
+            for reward in self.rewards
+        ]
+        for _, rollout in pairs:
+            rollout.reward = None
         for reward, result in zip(self.rewards, self._awaited(results), strict=True):
             for (_, rollout), value in zip(pairs, _numbers(reward.label, result, len(pairs)), strict=True):
                 rollout.rewards[reward.label] = value
@@ -98,6 +129,10 @@ class Scorer:
             return await asyncio.gather(*(r if inspect.isawaitable(r) else asyncio.sleep(0, r) for r in results))
 
         return asyncio.run_coroutine_threadsafe(gather(), self._loop).result()
+
+
+def _prefixed(metrics: dict[str, list[float]], label: str, name: str, value: float) -> None:
+    metrics[f"{label}_{name}"].append(float(value))
 
 
 def _numbers(label: str, result: Any, count: int) -> list[float | None]:

@@ -5,37 +5,48 @@ from pathlib import Path
 
 from transformers import GenerationConfig
 
-from lightrft_like.config import ModelConfig
+from lightrft_like.config import Config
+from lightrft_like.config.rewards import TRAINED_INPUT
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.models.backbone import Backbone
 from lightrft_like.models.hooks import attribute_set
 from lightrft_like.models.loading import read_model
 from lightrft_like.models.lora import add_adapter
+from lightrft_like.models.scalar import make_head, save_scalar
 from lightrft_like.runs import files
 from lightrft_like.runs.checkpoints import read_weights
 
 
 def export_checkpoint(
-    checkpoint: Path, config: ModelConfig, part: str, model_dir: Path | None, adapter_dir: Path | None
+    checkpoint: Path, config: Config, command: str, part: str, model_dir: Path | None, adapter_dir: Path | None
 ) -> None:
-    """`part` is "actor" or "ema". Weights that did not train come from `config.path`.
+    """`part` is "actor" or "ema". Weights that did not train come from `model.path`.
 
     The result is in fp32: rounding to bf16 would erase much of what small learning rates have changed.
     """
-    pretrained = Pretrained(config)
-    model = read_model(config, pretrained)
-    towers = Backbone(model, pretrained.multimodal).towers if config.freeze_towers else {}
-    wrapper = add_adapter(model, config, towers) if config.uses_lora else None
+    pretrained, scalar = Pretrained(config.model), command == "reward"
+    if scalar:
+        pretrained.keep_layers(config.reward_model.layer)
+    model = read_model(config.model, pretrained, headless=scalar)
+    towers = Backbone(model, pretrained.multimodal).towers if config.model.freeze_towers else {}
+    wrapper = add_adapter(model, config.model, towers) if config.model.uses_lora else None
+    if scalar:
+        model.score = make_head(model.get_output_embeddings().in_features, config.reward_model)
     read_weights(checkpoint, part, {name: parameter.detach() for name, parameter in model.named_parameters()})
-    if wrapper and adapter_dir:
+    if wrapper and adapter_dir and not scalar:  # an adapter alone would lack the head
         wrapper.save_pretrained(_staging(adapter_dir))
         _finish(adapter_dir, pretrained)
     if model_dir:
         model = wrapper.merge_and_unload() if wrapper else model
+        if scalar or config.data.judge:  # as a reward, it is then shown its input as it was in training
+            model.config.reward_input = config.data.model_dump(include=set(TRAINED_INPUT))
         # Many published generation settings fail the validation that saving applies; they are written as they came.
         generation = model.generation_config
         with attribute_set(model, "generation_config", GenerationConfig()):
-            model.save_pretrained(_staging(model_dir))
+            if scalar:
+                save_scalar(model, pretrained, config.reward_model, _staging(model_dir))
+            else:
+                model.save_pretrained(_staging(model_dir))
         generation.to_json_file(files.partial(model_dir) / "generation_config.json")
         _finish(model_dir, pretrained)
 

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-_SHOWN = ("reward", "loss", "kl", "eval/reward", "eval/loss")
+_SHOWN = ("reward", "loss", "kl", "eval/reward", "eval/loss", "eval/accuracy")
 
 
 class _Handler(logging.Handler):

@@ -8,8 +8,8 @@ import jinja2
 from lightrft_like.runs import files
 from lightrft_like.runs.folder import Record, RunFolder, read_records
 
-_CURVES = ("reward", "eval/reward", "loss", "eval/loss", "kl", "entropy", "completion_length", "grad_norm",
-           "logprob_gap", "value_loss", "tokens_per_second")  # fmt: skip
+_CURVES = ("reward", "eval/reward", "loss", "eval/loss", "accuracy", "eval/accuracy", "kl", "entropy",
+           "completion_length", "grad_norm", "logprob_gap", "value_loss", "tokens_per_second")  # fmt: skip
 _POINTS, _SAMPLES = 500, 32
 
 

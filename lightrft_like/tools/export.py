@@ -13,16 +13,23 @@ def export(source: Path, target: Path, best: bool, ema: bool, merge: bool, base:
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"'{target}' is not empty; export to a new folder")
     checkpoint = _find(source, best)
-    config = load_config(read_state(checkpoint)["config"], {"model.path": base} if base else {})
+    state = read_state(checkpoint)
+    config = load_config(state["config"], {"model.path": base} if base else {})
     if ema and config.optim.ema_decay is None:
         raise UserError(f"--ema: {checkpoint} was trained without optim.ema_decay")
     if not merge and not config.model.uses_lora:
         raise UserError(f"--no-merge: {checkpoint} was trained without LoRA, so it has no adapter")
+    if not merge and state["command"] == "reward":
+        raise UserError("--no-merge: a reward model's adapter is of no use without its head")
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     with messages_shown(True):
         export_checkpoint(
-            checkpoint, config.model, "ema" if ema else "actor", *((target, None) if merge else (None, target))
+            checkpoint,
+            config,
+            state["command"],
+            "ema" if ema else "actor",
+            *((target, None) if merge else (None, target)),
         )
 
 

@@ -19,7 +19,7 @@ from lightrft_like.distributed import World
 from lightrft_like.errors import TrainingError
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.runs.folder import Record
-from lightrft_like.strategies import Learner, Strategy
+from lightrft_like.strategies import InitialWeights, Learner, Runner, Strategy
 
 log = logging.getLogger(__name__)
 _SMALLER_PASS = (
@@ -37,6 +37,7 @@ _REMEDIES = {
 
 @dataclass
 class Job:
+    command: str
     config: Config
     world: World
     strategy: Strategy
@@ -91,6 +92,14 @@ class Trainer(ABC):
     @abstractmethod
     def load(self, models: ModelLoader) -> None:
         """Load the models, now that the input has passed."""
+
+    def load_reference(self, models: ModelLoader) -> Runner:
+        job = self.job
+        return (
+            InitialWeights(self.learners["actor"])
+            if job.config.model.uses_lora
+            else job.strategy.frozen(models.actor())
+        )
 
     def close(self) -> None:  # noqa: B027 - optional
         """End whatever `load` started."""

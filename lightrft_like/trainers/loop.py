@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,8 @@ class Loop:
     def _start(self) -> None:
         job, checkpoint = self.job, self.checkpoints.latest()
         stored = read_state(checkpoint) if checkpoint else {}
+        if stored and stored["command"] != job.command:
+            raise UserError(f"run.output_dir: it holds a run of `{stored['command']}`; use a new folder")
         for role, fingerprint in self.fingerprints.items():
             if stored and stored["data_fingerprints"].get(role) != fingerprint:
                 raise UserError(f"data.{role}: its rows have changed since {checkpoint}; use a new folder")
@@ -163,7 +166,7 @@ class Loop:
     def _save(self) -> None:
         job, state = self.job, self.state
         release_freed_memory()
-        facts = {"data_fingerprints": self.fingerprints, "layout": job.strategy.layout}
+        facts = {"command": job.command, "data_fingerprints": self.fingerprints, "layout": job.strategy.layout}
         whole = {**state, **facts, "config": job.config.model_dump(mode="json")}
         if state["step"] > self._saved_step:
             self.checkpoints.save(whole, self._parts())
@@ -173,9 +176,10 @@ class Loop:
         self.world.on_main(lambda: write_report(self.folder))
 
     def _export(self) -> None:
-        checkpoint, model, folder = self.checkpoints.latest(), self.job.config.model, self.folder
+        checkpoint, folder = self.checkpoints.latest(), self.folder
         assert checkpoint is not None
-        self.world.on_main(lambda: export_checkpoint(checkpoint, model, "actor", folder.model, folder.path / "adapter"))
+        export = partial(export_checkpoint, checkpoint, self.job.config, self.job.command)
+        self.world.on_main(lambda: export("actor", folder.model, folder.path / "adapter"))
         if self.average:
-            self.world.on_main(lambda: export_checkpoint(checkpoint, model, "ema", folder.path / "model-ema", None))
+            self.world.on_main(lambda: export("ema", folder.path / "model-ema", None))
         log.info("Done. The model is in %s, and its curves in %s.", folder.model, folder.path / "report.html")

@@ -18,7 +18,7 @@ from lightrft_like.models.loading import ModelLoader
 from lightrft_like.rewards.loading import Reward
 from lightrft_like.rewards.scorer import Scorer
 from lightrft_like.runs.folder import Record
-from lightrft_like.strategies import InitialWeights, Runner
+from lightrft_like.strategies import Runner
 from lightrft_like.trainers import summaries
 from lightrft_like.trainers.job import Job, Trainer
 from lightrft_like.trainers.updates import Updater
@@ -57,14 +57,13 @@ class OnlineTrainer(Trainer):
         self.learners = {"actor": strategy.learner(models.actor(strategy.dtype), self.optim)}
         if self.algorithm.has_critic:
             self.learners["critic"] = strategy.learner(models.critic(strategy.dtype), self.optim)
-        self.reference: Runner | None = None
-        if self.algorithm.kl_coef:
-            lora = self.job.config.model.uses_lora
-            self.reference = InitialWeights(self.learners["actor"]) if lora else strategy.frozen(models.actor())
+        self.reference = self.load_reference(models) if self.algorithm.kl_coef else None
+        self.scorer.load(self.job.world, self.job.config.data.media, self.job.pretrained.tokenizer)
         self.engine.start()
 
     def close(self) -> None:
         self.engine.close()
+        self.scorer.close()
 
     def step(self, step: int, groups: list[Group]) -> tuple[Record, list[Record]]:
         job, kl_coef = self.job, self.state["kl_coef"]

@@ -12,6 +12,7 @@ from lightrft_like.config import Config
 from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.encoding import Encoder
 from lightrft_like.data.pretrained import Pretrained
+from lightrft_like.data.types import Task
 from lightrft_like.distributed import World, join
 from lightrft_like.errors import UserError
 from lightrft_like.models.loading import empty_model
@@ -22,6 +23,7 @@ from lightrft_like.trainers.heap import keep_freed_memory
 from lightrft_like.trainers.job import Job, Trainer
 from lightrft_like.trainers.loop import Loop
 
+_TASKS: dict[str, Task] = {"train": "prompts", "sft": "supervised", "dpo": "replies", "reward": "scores"}
 _ADAPTER_SHARE = 0.02  # of a model's parameters, generously
 
 
@@ -32,34 +34,38 @@ class Result:
     metrics: list[Record]  # the lines of metrics.jsonl
 
 
-def run(make_trainer: Callable[[Job], Trainer], config: Config, data: Any, eval_data: Any, supervised: bool) -> Result:
+def run(make_trainer: Callable[[Job], Trainer], config: Config, command: str, data: Any, eval_data: Any) -> Result:
     folder = RunFolder(Path(config.run.output_dir).expanduser())
     keep_freed_memory()
     with join(config.strategy.timeout_minutes) as world, messages_shown(world.is_main):
         try:
             world.on_main(lambda: folder.claim(config))
             folder.check_shared(world)
-            with closing(make_trainer(_make_job(config, world, data, eval_data, supervised))) as trainer:
+            with closing(make_trainer(_make_job(config, command, world, data, eval_data))) as trainer:
                 Loop(trainer, folder).run()
             return Result(folder.path, folder.model, world.on_main(lambda: read_records(folder.metrics)))
         finally:
             folder.release()
 
 
-def _make_job(config: Config, world: World, data: Any, eval_data: Any, supervised: bool) -> Job:
+def _make_job(config: Config, command: str, world: World, data: Any, eval_data: Any) -> Job:
     if data is None and not config.data.train:
         raise UserError("data.train is required")
     transformers.set_seed(config.run.seed % 2**32)
     pretrained = Pretrained(config.model)
+    if command == "reward":
+        pretrained.keep_layers(config.reward_model.layer)
     if config.optim.aux_loss_coef and not getattr(pretrained.config.get_text_config(), "num_experts_per_tok", None):
         raise UserError("optim.aux_loss_coef has no effect: this model has no experts")
-    limit = _prompt_limit(config, pretrained.context, 0 if supervised else config.rollout.max_new_tokens)
+    limit = _prompt_limit(config, pretrained.context, config.rollout.max_new_tokens if command == "train" else 0)
     encoder = Encoder(pretrained, config.data)
-    train, held_out = (Dataset(*given, encoder, supervised, limit) for given in (("train", data), ("eval", eval_data)))
+    train, held_out = (
+        Dataset(*given, encoder, _TASKS[command], limit) for given in (("train", data), ("eval", eval_data))
+    )
     may_shard = config.strategy.name == "auto" and world.size > 1 and not config.model.load_in_4bit
-    footprint = _footprint(config, pretrained, supervised) if may_shard else None
+    footprint = _footprint(config, pretrained, command) if may_shard else None
     strategy = make_strategy(config.strategy, config.model.precision, world, footprint)
-    return Job(config, world, strategy, pretrained, train, held_out)
+    return Job(command, config, world, strategy, pretrained, train, held_out)
 
 
 def _prompt_limit(config: Config, context: int | None, new_tokens: int) -> int | None:
@@ -73,9 +79,9 @@ def _prompt_limit(config: Config, context: int | None, new_tokens: int) -> int |
     return wanted or context - new_tokens
 
 
-def _footprint(config: Config, pretrained: Pretrained, supervised: bool) -> Footprint:
+def _footprint(config: Config, pretrained: Pretrained, command: str) -> Footprint:
     size = empty_model(config.model, pretrained).num_parameters()
     learners = size * (2 if config.algorithm.has_critic else 1)
     if config.model.uses_lora:
         return Footprint(int(learners * _ADAPTER_SHARE), learners, config.optim.optimizer)
-    return Footprint(learners, size if config.algorithm.kl_coef and not supervised else 0, config.optim.optimizer)
+    return Footprint(learners, size if config.needs_reference(command) else 0, config.optim.optimizer)

@@ -146,6 +146,7 @@ def after_import():
     from vllm import _cpu_ops, triton_utils
     from vllm.platforms.cpu import CpuPlatform
 
+    triton_utils.HAS_TRITON = False  # it is installed with torch, and has no device to run on
     check = CpuPlatform.check_and_update_config
 
     def check_without_triton(config):  # on x86 it insists on a Triton for CPUs, which its Arm runner does not use

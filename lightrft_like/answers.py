@@ -8,6 +8,9 @@ _ANSWER_TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL |
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|\\[{}]|[{}]")
 _HASHES = re.compile(r"(?<!#)####[ \t]*([^#\s][^\n]*)\s*\Z")
 
+_WINNER = re.compile(r"(?:(?:response|answer|image|video|audio|candidate) ?)?([12ab])(?: is (?:the )?better)?")
+_TIE = re.compile(r"(?:a )?tie|same|equal|both(?: are)? equal(?:ly good)?")
+
 
 def text_of(value: Any) -> str:
     """A completion or prompt as text, whether it came as a string or as messages."""
@@ -37,6 +40,14 @@ def marked_answer(text: str) -> str | None:
 def final_answer(text: str) -> str:
     marked = marked_answer(text)
     return text.strip() if marked is None else marked
+
+
+def read_verdict(text: str) -> float | None:
+    """1 if the first candidate wins, 0 if the second does, 0.5 for a tie; None unless it says just one of these."""
+    answer = " ".join(final_answer(conclusion(text)).casefold().split()).strip("*.[]() ")
+    if side := _WINNER.fullmatch(answer):
+        return float(side[1] in "1a")
+    return 0.5 if _TIE.fullmatch(answer) else None
 
 
 def references_of(answer: Any) -> list[str]:

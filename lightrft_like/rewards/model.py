@@ -1,0 +1,147 @@
+"""The `model` reward: one of our scalar models, or any sequence classifier, with its own tokenizer."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from lightrft_like.config import MediaConfig
+from lightrft_like.data.layouts import text_of
+from lightrft_like.data.pairs import pair_samples, scored_text, with_candidate
+from lightrft_like.data.pretrained import loading
+from lightrft_like.data.types import Example, Group, Message, Rollout
+from lightrft_like.distributed import World
+from lightrft_like.errors import UserError, suggestion
+from lightrft_like.models.batching import rollouts_of
+from lightrft_like.models.loading import ModelLoader
+from lightrft_like.models.probe import media_samples
+from lightrft_like.models.scalar import stored_settings
+from lightrft_like.rewards.base import LocalReward, Log, reply_of
+
+
+class ModelReward(LocalReward):
+    @cached_property
+    def outputs(self) -> list[int]:
+        """Those that add up to the reward."""
+        config, head = self.pretrained.config, self.config.head
+        names, ours = list(config.id2label.values()), stored_settings(config)
+        if not (ours or (config.architectures or [""])[0].endswith("ForSequenceClassification")):
+            raise UserError(
+                f"rewards: '{self.config.path}' is neither a trained reward model nor a sequence classifier"
+            )
+        if head is None and (ours or len(names) == 1):
+            return list(range(len(names)))
+        if head not in names:
+            hint = suggestion(head or "", names)
+            raise UserError(f"rewards: '{self.config.path}' has the outputs {names}; name one as `head`.{hint}")
+        return [names.index(head)]
+
+    def load(self, world: World, media: MediaConfig, tokenizer: Any) -> None:
+        super().load(world, media, tokenizer)
+        self.runner, self._strategy, _ = None, self.strategy(world), self.outputs
+        self.limit = min(self.pretrained.context or 2**62, self.pretrained.tokenizer.model_max_length)
+        if settings := stored_settings(self.pretrained.config):
+            self.limit = self.pretrained.context or 2**62
+            loader = ModelLoader(self.model_config, self.pretrained, media_samples(self.encoder), world)
+            self.runner = self._strategy.frozen(loader.scalar(settings))
+            return
+        with loading(self.pretrained.key, self.pretrained.path):
+            self.classifier = transformers.AutoModelForSequenceClassification.from_pretrained(
+                self.config.path, dtype=self._strategy.dtype, trust_remote_code=self.config.trust_remote_code
+            ).eval()
+
+    def close(self) -> None:
+        self.runner = self.classifier = None
+        super().close()
+
+    @torch.no_grad()
+    def score(self, groups: Sequence[Group], log: Log) -> list[float | None]:
+        """Equal responses to a prompt are scored once. One that does not fit the model stays unscored."""
+        distinct = [{repr(reply_of(r)): reply_of(r) for r in group.rollouts} for group in groups]
+        sides = [
+            [self._side(group, reply) for reply in own.values()] for group, own in zip(groups, distinct, strict=True)
+        ]
+        outputs = iter(self._ours(sides) if self.runner else self._classified([s for own in sides for s in own]))
+        scores: list[float | None] = []
+        for group, own in zip(groups, distinct, strict=True):
+            values = {key: None if (row := next(outputs)) is None else row[self.outputs].sum().item() for key in own}
+            scores += [values[repr(reply_of(rollout))] for rollout in group.rollouts]
+        for score in scores:
+            log("too_long", score is None)
+        return scores
+
+    def _side(self, group: Group, reply: list[Message]) -> Example:
+        """The conversation in the form that this model takes, which need not be the policy's."""
+        encoder, prompt = self.encoder, group.example
+        assert prompt is not None
+        if not self.config.with_prompt:
+            prompt = Example([], [], "", {})
+        messages = [self._turn(message) for message in prompt.messages]
+        plain = not (encoder.has_template and messages) or prompt.plain
+        prompt = replace(prompt, messages=messages, plain=plain, tools=None)
+        if not reply and prompt.media and encoder.config.instruction:  # generated media is scored as in training
+            turn = messages[-1] | {"content": _without_last_media(messages[-1]["content"])}
+            shorter = replace(prompt, messages=[*messages[:-1], turn], media=prompt.media[:-1])
+            return with_candidate(encoder, shorter, prompt.media[-1])
+        if prompt.prefilled and reply:
+            reply = [reply[0] | {"content": text_of(messages.pop()["content"]) + reply[0]["content"]}, *reply[1:]]
+        return with_candidate(encoder, prompt, reply)
+
+    def _turn(self, message: Message) -> Message:
+        content = message["content"]
+        if self.pretrained.multimodal and not isinstance(content, str):
+            return message
+        return message | self.encoder.message(message["role"], text_of(content))
+
+    def _ours(self, sides: list[list[Example]]) -> list[Tensor | None]:
+        assert self.runner is not None
+        groups = [Group(*pair_samples(self.encoder, own, scalar=True)) for own in sides]
+        fitting = [
+            replace(
+                g, rollouts=[r for r in g.rollouts if len((r.context or g.prompt).ids) + len(r.ids) <= self.limit + 1]
+            )
+            for g in groups
+        ]
+        packer, outputs = self.runner.module.backbone.packer, dict[Rollout, Tensor]()
+        budget = self._strategy.token_budget(max(packer.prompt_cost(group.prompt) for group in groups))
+        with self.runner.active():
+            for batch in packer.pack(fitting, budget):
+                outputs.update(zip(rollouts_of(batch), self.runner(batch).cpu(), strict=True))
+        return [outputs.get(rollout) for rollout in rollouts_of(groups)]
+
+    def _classified(self, sides: list[Example]) -> list[Tensor | None]:
+        """The text is encoded as TRL encodes it for a classifier."""
+        encoder, device, outputs = self.encoder, self.world.device, dict[int, Tensor]()
+        ids = [
+            encoder.tokenize(scored_text(encoder, side))["input_ids"]
+            if encoder.is_chat(side)
+            else encoder.tokenizer(encoder.render(side), verbose=False)["input_ids"]
+            for side in sides
+        ]
+        pad = self.classifier.config.get_text_config().pad_token_id
+        self.classifier.to(device)
+        for members in self._batches(ids, alone=pad is None):
+            width = len(ids[members[0]])
+            padded = torch.tensor([ids[i] + [pad] * (width - len(ids[i])) for i in members], device=device)
+            mask = torch.tensor([[place < len(ids[i]) for place in range(width)] for i in members], device=device)
+            logits = self.classifier(input_ids=padded, attention_mask=mask.long()).logits
+            outputs.update(zip(members, logits.float().cpu(), strict=True))
+        self.classifier.cpu()
+        return [outputs.get(index) for index in range(len(sides))]
+
+    def _batches(self, ids: list[list[int]], alone: bool) -> Iterator[list[int]]:
+        """Longest first, so that there is little padding."""
+        order = sorted((i for i in range(len(ids)) if 0 < len(ids[i]) <= self.limit), key=lambda i: -len(ids[i]))
+        while order:
+            count = 1 if alone else max(1, self._strategy.token_budget(0) // len(ids[order[0]]))
+            yield order[:count]
+            order = order[count:]
+
+
+def _without_last_media(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    last = max((index for index, part in enumerate(parts) if part["type"] != "text"), default=None)
+    return [part for index, part in enumerate(parts) if index != last]

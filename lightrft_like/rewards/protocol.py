@@ -1,0 +1,240 @@
+"""The JSON between `remote` and `serve-reward`: ours, and LightRFT's and OpenRLHF's.
+
+Media travels as bytes. Nothing that a request holds is ever taken for a path or a URL.
+"""
+
+import base64
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from pydantic import AliasChoices, Base64Bytes, BaseModel, ConfigDict, Field, PositiveFloat, model_validator
+
+from lightrft_like.config import MediaConfig
+from lightrft_like.data.decoding import decode_image, reading
+from lightrft_like.data.types import Example, Group, Media, MediaKind, Rollout, RowError
+from lightrft_like.rewards.base import group_of, reply_of
+
+_SPECIAL = r"<[|｜][^<>]{1,40}[|｜]>|</?s>|<(?:bos|eos|pad|(?:start|end)_of_turn|image)>"  # noqa: RUF001
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class _Item(_Strict):
+    """A file's bytes, an array in NumPy's format, or a video's frames."""
+
+    kind: MediaKind
+    file: Base64Bytes | None = None
+    array: Base64Bytes | None = None
+    frames: "list[_Item] | None" = None
+    rate: PositiveFloat | None = None
+
+    def media(self) -> Media:
+        if sum(bool(form) for form in (self.file, self.array, self.frames)) != 1:
+            raise RowError("a media item needs one of file, array and frames")
+        source = _array(self.array) if self.array else self.file or [frame.media() for frame in self.frames or ()]
+        return Media(self.kind, source, self.rate)
+
+
+def _array(data: bytes) -> np.ndarray:
+    """`np.load` would first allocate whatever the header claims."""
+    file = io.BytesIO(data)
+    try:
+        np.lib.format.read_magic(file)
+        shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
+        return np.frombuffer(file.read(), dtype).reshape(shape, order="F" if fortran else "C")
+    except Exception as error:  # its header parser raises several classes
+        raise RowError("an array is not in NumPy's format 1.0") from error
+
+
+class _Part(_Strict):
+    type: MediaKind | str = Field(pattern="^(text|image|video|audio)$")
+    text: str = ""
+
+
+class _Message(BaseModel):
+    role: str
+    content: str | list[_Part]
+
+    def message(self) -> dict[str, Any]:
+        parts = self.content if isinstance(self.content, str) else [_part(p.type, p.text) for p in self.content]
+        return {"role": self.role, "content": parts}
+
+
+def _part(kind: str, text: str = "") -> dict[str, str]:
+    return {"type": kind, kind: text if kind == "text" else ""}
+
+
+class _Group(_Strict):
+    prompt: str | list[_Message] = Field(min_length=1)  # as rewards see it
+    completions: list[str | None] = Field(min_length=1)
+    messages: list[_Message] | None = None  # as the model saw it, if that is more: a system turn, places for media
+    media: list[_Item] = []
+    columns: dict[str, Any] = {}
+    rendered_prompt: str | None = None
+    completion_ids: list[list[int]] | None = None
+
+    def group(self) -> Group:
+        prompt = self.prompt if isinstance(self.prompt, str) else [message.message() for message in self.prompt]
+        messages = [message.message() for message in self.messages] if self.messages else prompt
+        example = _example(prompt, messages, [item.media() for item in self.media], self.columns)
+        group = group_of(example, self.completions, self.rendered_prompt)
+        if self.completion_ids and len(self.completion_ids) != len(self.completions):
+            raise RowError("completion_ids needs a list for each completion")
+        for rollout, ids in zip(group.rollouts, self.completion_ids or (), strict=False):
+            rollout.ids = ids
+        return group
+
+
+def _example(prompt: Any, messages: Any, media: list[Media], columns: dict[str, Any]) -> Example:
+    messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    places = [
+        p["type"] for m in messages if not isinstance(m["content"], str) for p in m["content"] if p["type"] != "text"
+    ]
+    if media and not places and not (isinstance(prompt, str) and re.search(_SPECIAL, prompt)):
+        *earlier, last = messages
+        text = [_part("text", last["content"])] if isinstance(last["content"], str) else last["content"]
+        messages = [*earlier, last | {"content": [_part(item.kind) for item in media] + text}]
+    elif places and places != [item.kind for item in media]:
+        raise RowError(f"the messages have places for {places}, but the media are {[item.kind for item in media]}")
+    prefilled = messages[-1]["role"] == "assistant"
+    return Example(messages, media, prompt, columns, isinstance(prompt, str), prefilled=prefilled)
+
+
+class Native(_Strict):
+    groups: list[_Group] = Field(min_length=1)
+
+    def read(self) -> list[Group]:
+        return [group.group() for group in self.groups]
+
+
+class Legacy(BaseModel):
+    """A query is the rendered prompt and the response together, with their special tokens."""
+
+    queries: list[str] = Field(min_length=1, validation_alias=AliasChoices("queries", "query"))
+    prompts: list[str] | None = None
+    references: list[Any] | None = Field(default=None, validation_alias=AliasChoices("references", "labels"))
+    images: list[list[Base64Bytes] | None] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if any(values and len(values) != len(self.queries) for values in (self.prompts, self.references, self.images)):
+            raise ValueError("every list needs one entry for each query")
+        return self
+
+    def read(self) -> list[Group]:
+        groups: list[Group] = []
+        absent, previous = [None] * len(self.queries), None
+        for query, *row in zip(
+            self.queries, *(v or absent for v in (self.prompts, self.references, self.images)), strict=True
+        ):
+            prompt, completion = _split(query, row[0] or "")
+            media = [Media("image", image) for image in row[2] or ()]
+            group = group_of(
+                _example(prompt, prompt, media, {"answer": row[1]} if self.references else {}), [completion]
+            )
+            if (prompt, row) == previous:
+                groups[-1].rollouts += group.rollouts
+            else:
+                groups.append(group)
+            previous = prompt, row
+        return groups
+
+
+def _split(query: str, prompt: str) -> tuple[str, str]:
+    """Padding and expanded placeholders are runs of one special token, which the prompt has once or not at all."""
+    query, prompt = (re.sub(f"({_SPECIAL})\\1+", r"\1", text) for text in (query, prompt))
+    if prompt not in query:
+        raise RowError("a query does not contain its prompt")
+    pieces = re.split(f"({_SPECIAL})", query.partition(prompt)[2] if prompt else query)
+    while len(pieces) > 1 and not pieces[-1].strip():
+        del pieces[-2:]
+    return prompt, "".join(pieces)
+
+
+def _encoded(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _saved(image: Any, **options: Any) -> str:
+    image.save(file := io.BytesIO(), **options)
+    return _encoded(file.getvalue())
+
+
+def write_media(media: Media, limits: MediaConfig) -> dict[str, Any]:
+    """Without loss, so that the server sees what a model in the trainer's process would."""
+    item = {"kind": media.kind, "rate": media.rate}
+    with reading(media, limits) as source:
+        if hasattr(source, "read"):
+            return item | {"file": _encoded(source.read())}
+        if media.kind == "image":
+            return item | {"file": _saved(decode_image(media, limits), format="PNG", compress_level=1)}
+        if media.kind == "video" and isinstance(source, list):
+            return item | {"frames": [write_media(frame, limits) for frame in source]}
+        np.lib.format.write_array(file := io.BytesIO(), np.asarray(source), (1, 0), allow_pickle=False)
+        return item | {"array": _encoded(file.getvalue())}
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, str | int) or (isinstance(value, float) and np.isfinite(value))
+
+
+def _bare(messages: Any) -> Any:
+    """Without whatever names a file."""
+    if isinstance(messages, str):
+        return messages
+
+    def parts(content: Any) -> Any:
+        if isinstance(content, str):
+            return content
+        typed = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
+        kinds = [re.sub("^input_|_url$", "", part["type"]) for part in typed]
+        return [{"type": kind, "text": part.get("text") or ""} for kind, part in zip(kinds, typed, strict=True)]
+
+    return [{"role": message["role"], "content": parts(message["content"])} for message in messages]
+
+
+def write_native(groups: Sequence[Group], limits: MediaConfig) -> dict[str, Any]:
+    return {
+        "groups": [
+            {
+                "prompt": _bare(group.example.prompt),
+                "messages": _bare(group.example.messages),
+                "media": [write_media(media, limits) for media in group.example.media],
+                "columns": {name: value for name, value in group.example.columns.items() if _is_plain(value)},
+                "rendered_prompt": group.prompt.text,
+                "completions": [rollout.text if reply_of(rollout) else None for rollout in group.rollouts],
+                "completion_ids": [rollout.ids for rollout in group.rollouts],
+            }
+            for group in groups
+            if group.example
+        ]
+    }
+
+
+def write_legacy(groups: Sequence[Group], dialect: str, limits: MediaConfig, tokenizer: Any) -> dict[str, Any]:
+    def response(rollout: Rollout) -> str:
+        return tokenizer.decode(rollout.ids, clean_up_tokenization_spaces=False) if tokenizer else rollout.text
+
+    single = [replace(group, rollouts=[rollout]) for group in groups for rollout in group.rollouts]
+    examples = [group.example for group in single if group.example]
+    texts, references = ("queries", "references") if dialect == "lightrft" else ("query", "labels")
+    body: dict[str, Any] = {
+        texts: [group.prompt.text + response(group.rollouts[0]) for group in single],
+        "prompts": [group.prompt.text for group in single],
+        references: [answer if _is_plain(answer := e.columns.get("answer")) else str(answer) for e in examples],
+    }
+    if any(example.media for example in examples):
+        body["images"] = [
+            [_saved(decode_image(m, limits), format="JPEG", quality=95) for m in e.media] or None for e in examples
+        ]
+    return body
