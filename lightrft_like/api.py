@@ -2,10 +2,11 @@
 
 import os
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightrft_like.config import Config, ConfigLike, load_config
+from lightrft_like.config.importing import import_function, name_of
 from lightrft_like.rewards.loading import RewardLike, resolve
 
 if TYPE_CHECKING:
@@ -17,21 +18,31 @@ def train(
     rewards: RewardLike | Sequence[RewardLike] | None = None,
     data: Any = None,
     eval_data: Any = None,
+    tools: Sequence[Callable[..., Any]] | None = None,
+    environment: Callable[[], Any] | None = None,
 ) -> "Result":
     """Run online RL, or resume it.
 
     `rewards` replaces the configuration's list; an entry is a function, a name, or {"name": ..., "weight": ...}.
     `data` and `eval_data` replace its sources; each is a list of rows, a `datasets` object or a path.
+    `tools` and `environment` replace rollout.tools and rollout.environment.
     """
-    settings, data, eval_data = _with_data(config, data, eval_data)
-    functions = resolve(settings.rewards if rewards is None else rewards)
+    names = {
+        "rollout.tools": [name_of(tool) for tool in tools or ()],
+        "rollout.environment": environment and name_of(environment),
+    }
+    settings, data, eval_data = _with_data(config, data, eval_data, {key: name for key, name in names.items() if name})
+    tools = tools or [import_function(name, "rollout.tools") for name in settings.rollout.tools]
+    if environment is None and settings.rollout.environment:
+        environment = import_function(settings.rollout.environment, "rollout.environment")
+    functions = resolve(settings.rewards if rewards is None else rewards, required=environment is None)
     settings = settings.model_copy(update={"rewards": tuple(reward.config for reward in functions)})
     settings.check_for("train", eval_data is not None)
 
     from lightrft_like.trainers.ppo import OnlineTrainer
     from lightrft_like.trainers.setup import run
 
-    return run(lambda job: OnlineTrainer(job, functions), settings, "train", data, eval_data)
+    return run(lambda job: OnlineTrainer(job, functions, tools, environment), settings, "train", data, eval_data)
 
 
 def sft(config: ConfigLike, data: Any = None, eval_data: Any = None) -> "Result":
@@ -58,10 +69,11 @@ def _offline(command: str, trainer: str, config: ConfigLike, data: Any, eval_dat
     return run(pkgutil.resolve_name(f"lightrft_like.trainers.{trainer}"), settings, command, data, eval_data)
 
 
-def _with_data(config: ConfigLike, data: Any, eval_data: Any) -> tuple[Config, Any, Any]:
+def _with_data(config: ConfigLike, data: Any, eval_data: Any, overrides: Any = ()) -> tuple[Config, Any, Any]:
     """A path goes into the configuration, so that the stored one names the data that was really used."""
     given = {"data.train": data, "data.eval": eval_data}
     paths = {key: os.fspath(value) for key, value in given.items() if isinstance(value, str | os.PathLike)}
-    settings = load_config(config, {key: paths.get(key) for key, value in given.items() if value is not None})
+    sources = {key: paths.get(key) for key, value in given.items() if value is not None}
+    settings = load_config(config, sources | dict(overrides))
     data, eval_data = (None if key in paths else value for key, value in given.items())
     return settings, data, eval_data

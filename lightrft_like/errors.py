@@ -14,6 +14,10 @@ class TrainingError(Exception):
     """The run stopped itself, because going on would have trained on something wrong."""
 
 
+class Exhausted(TrainingError):
+    """Dynamic sampling found nothing to learn from. All ranks raise it together, so the run is saved."""
+
+
 class Interrupted(SystemExit):
     """A signal stopped the run, which has saved its last whole step. The status is the shell's: 128 + signal."""
 

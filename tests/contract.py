@@ -25,6 +25,8 @@ from lightrft_like.engines import audit, external
 from lightrft_like.engines.base import Request
 from lightrft_like.engines.choice import make_engine
 from lightrft_like.errors import TrainingError
+from lightrft_like.experience.episodes import Stage
+from lightrft_like.models.batching import rollouts_of, separated
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.models.media import stock_inputs
 from lightrft_like.strategies import make_strategy
@@ -45,13 +47,20 @@ class Bench:
         self.pretrained = Pretrained(config := ModelConfig(path=path))
         # The text fills several blocks of a prefix cache.
         rows = [{"prompt": "Count with me: " + "one, two. " * 30}, *tiny_media.mixed_rows(kinds)]
-        dataset = dataset_of(path, rows)
+        self.dataset = dataset = dataset_of(path, rows)
         self.prompts = [dataset.group(row).prompt for row in range(len(rows))]
         strategy = make_strategy(StrategyConfig(), "bf16" if self.on_gpu else "fp32", world)
         self.actor = strategy.learner(ModelLoader(config, self.pretrained, [], world).actor(), OptimConfig())
         self.stock = getattr(transformers, self.pretrained.model_class).from_pretrained(path, dtype=torch.float32)
-        rollout = RolloutConfig(engine=name, max_new_tokens=NEW_TOKENS, cache_gb=0.05, stop=["zq"])
-        self.engine = make_engine(rollout, self.pretrained, strategy, 500)
+        rollout = RolloutConfig(
+            engine=name,
+            max_new_tokens=NEW_TOKENS,
+            cache_gb=0.05,
+            stop=["zq"],
+            first_token_temperature=10,
+            first_token_top_k=4,
+        )
+        self.engine = make_engine(rollout, self.pretrained, strategy, 1500)
 
     def sample(self, prompts=None, seed=0, samples=3, temperature=TEMPERATURE):
         seeds = [(seed, member) for member in range(samples)]
@@ -152,6 +161,49 @@ def a_stop_string_ends_a_response_and_stays_in_it(bench):
     with _configured(bench.engine, stop=(texts[place],)):
         (rollout,) = bench.sample(bench.prompts[:1], samples=1, temperature=0)[0]
     assert (rollout.ids, rollout.finish_reason) == (ids[: place + 1], "stop")
+
+
+@check
+def a_hot_first_token_has_the_logprob_of_its_own_draw(bench):
+    prompt = bench.prompts[-1]
+    with bench.engine.awake(bench.actor):
+        (rollouts,) = bench.engine.generate(
+            [Request(prompt, [(n,) for n in range(12)], TEMPERATURE, limit=3, hot_start=True)]
+        )
+    assert len({rollout.ids[0] for rollout in rollouts}) > 2
+    for rollout in rollouts:
+        expected, distribution = bench.expected(prompt, rollout.ids)
+        values, ids = distribution[0].topk(4)
+        allowed = torch.tensor([token not in bench.pretrained.placeholder_ids for token in ids.tolist()])
+        expected[0] = (values[allowed] * TEMPERATURE / 10).log_softmax(0)[ids[allowed] == rollout.ids[0]].sum()
+        assert (rollout.arrays["sampler_logprobs"][: len(expected)] - expected).abs().mean() < bench.tolerance
+        assert len(rollout.ids) == 3 or rollout.finish_reason == "stop"
+
+
+@check
+def episodes_with_pictures_are_sampled_in_the_context_that_is_trained(bench):
+    class Gallery:
+        turn = 0
+
+        def reset(self, seed):
+            return "Look."
+
+        def step(self, action):
+            self.turn += 1
+            picture = self.turn == 2 and "image" in bench.pretrained.preprocessors
+            return ["See ", tiny_media.make_media("image", len(action))] if picture else f"No {action}", 1, False
+
+    groups = [bench.dataset.group(row) for row in (1, 2)]
+    with _configured(bench.engine, max_new_tokens=300, max_turn_tokens=4, max_turns=4):
+        stage = Stage(bench.engine.config, bench.dataset.encoder, [], Gallery, None)
+        with bench.engine.awake(bench.actor):
+            stage.play(bench.engine, groups, [Request(g.prompt, [(0, 0), (0, 1)], TEMPERATURE) for g in groups])
+    assert max(rollout.environment_reward for rollout in rollouts_of(groups)) == 4
+    for group in separated(groups):
+        with torch.no_grad():
+            logprobs = bench.actor([group], TEMPERATURE)[0].cpu()
+        sampled = torch.cat([rollout.arrays["sampler_logprobs"] for rollout in group.rollouts])
+        assert (logprobs - sampled).abs().mean() < bench.tolerance
 
 
 @contextmanager

@@ -117,6 +117,22 @@ def scripted(completion_ids, trainer_state, **_):
     return low_ids(completion_ids)
 
 
+class Hallway:
+    """An environment whose second observation is a picture, if the row has one."""
+
+    def reset(self, seed, image=None):
+        self.turn, self.picture = 0, image
+        return f"Room {seed % 10}."
+
+    def step(self, action):
+        self.turn += 1
+        return (
+            ["On: ", self.picture] if self.picture and self.turn == 2 else "On.",
+            len(set(action)) / 10,
+            self.turn == 3,
+        )
+
+
 def train_case(path, folder, supervised=False, data="text", evaluate=False, poisoned=(), command=None, **overrides):
     """`poisoned` lists the updates in which the loss is NaN on the last rank, and on any that share its row."""
     from lightrft_like.trainers.updates import Updater

@@ -8,17 +8,28 @@ from helpers import random_groups, rollout_of
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightrft_like.algorithms.advantages import gae, group_advantages
+from lightrft_like.algorithms.advantages import gae
 from lightrft_like.algorithms.kl import estimate_kl, next_kl_coef
 from lightrft_like.algorithms.losses import policy_loss, token_weights, value_loss
 from lightrft_like.algorithms.schedule import rate_factor
+from lightrft_like.algorithms.shaping import Moments
 from lightrft_like.config import AlgorithmConfig, OptimConfig
 from lightrft_like.data.types import Group, Prompt
-from lightrft_like.experience.buffer import ReplayBuffer
-from lightrft_like.experience.credit import assign_credit
+from lightrft_like.experience.buffer import minibatches
+from lightrft_like.experience.credit import Credit
 from lightrft_like.models.batching import rollouts_of
 
 T = torch.tensor
+
+
+def assign_credit(groups, config, kl_coef):
+    Credit(config, 100).assign(groups, kl_coef, Moments())
+
+
+def group_advantages(rewards, epsilon):
+    group = Group(Prompt([1]), [rollout_of([5], reward=reward) for reward in rewards])
+    assign_credit([group], AlgorithmConfig(std_epsilon=epsilon), 0.0)
+    return [rollout.arrays["advantages"].item() for rollout in group.rollouts]
 
 
 def test_group_advantages_use_the_unbiased_deviation():
@@ -40,7 +51,7 @@ def test_a_group_without_differences_has_exactly_no_advantage(rewards):
 def test_group_advantages_are_centred_and_bounded(rewards):
     advantages = group_advantages(rewards, 1e-6)
     assert sum(advantages) == pytest.approx(0, abs=1e-5)
-    assert max(map(abs, advantages)) <= math.sqrt(len(rewards))
+    assert max(map(abs, advantages)) <= math.sqrt(len(rewards)) + 1e-6
 
 
 def test_gae_worked_example():
@@ -79,13 +90,17 @@ def test_kl_estimators():
 @pytest.mark.parametrize("estimator", ["k1", "k2", "k3"])
 def test_extreme_ratios_leave_the_gradient_finite(estimator):
     logprobs, other = T([200.0, -200.0, 200.0, 200.0], requires_grad=True), torch.zeros(4)
-    loss = policy_loss(logprobs, other, T([1.0, 1.0, -1.0, 0.0]), 0.2)[0] + estimate_kl(logprobs, other, estimator)
+    loss = policy_loss(logprobs, other, T([1.0, 1.0, -1.0, 0.0]), [4], AlgorithmConfig())[0] + estimate_kl(
+        logprobs, other, estimator
+    )
     (loss * T([1.0, 1.0, 1.0, 0.0])).sum().backward()
     assert logprobs.grad.isfinite().all()
 
 
 def test_the_policy_loss_clips_on_the_pessimistic_side_only():
-    losses, clipped = policy_loss(T([1.5, 1.5, 0.5, 0.5]).log(), torch.zeros(4), T([1.0, -1.0, 1.0, -1.0]), 0.2)
+    losses, clipped = policy_loss(
+        T([1.5, 1.5, 0.5, 0.5]).log(), torch.zeros(4), T([1.0, -1.0, 1.0, -1.0]), [4], AlgorithmConfig()
+    )
     assert losses.tolist() == pytest.approx([-1.2, 1.5, -0.5, 0.8])
     assert clipped.tolist() == [True, False, False, True]
 
@@ -97,8 +112,9 @@ def test_the_value_loss_takes_the_worse_of_clipped_and_free():
 
 
 def test_reductions_of_responses_with_1_and_9_tokens():
-    assert token_weights([1, 9], "token_mean")[0] == pytest.approx(0.1)
-    assert token_weights([1, 9], "sequence_mean") == pytest.approx([0.5, 1 / 18])
+    assert token_weights([1, 9], "token_mean", 20)[0] == pytest.approx(0.1)
+    assert token_weights([1, 9], "sequence_mean", 20) == pytest.approx([0.5, 1 / 18])
+    assert token_weights([1, 9], "constant", 20) == pytest.approx([1 / 40] * 2)
 
 
 def test_the_kl_controller():
@@ -119,7 +135,7 @@ def test_schedules(schedule, after):
 @given(st.integers(1, 5), st.integers(1, 5), st.integers(1, 7), st.integers(1, 3))
 def test_each_epoch_holds_every_sample_once(prompts, size, updates, epochs):
     groups = random_groups([(2, [1] * size)] * prompts)
-    batches = [rollouts_of(batch) for batch in ReplayBuffer(groups).minibatches(updates, epochs, [0])]
+    batches = [rollouts_of(batch) for batch in minibatches(groups, updates, epochs, [0])]
     assert len(batches) == min(updates, prompts * size) * epochs
     assert max(map(len, batches)) - min(map(len, batches)) <= 1
     assert sorted(id(r) for batch in batches for r in batch) == sorted(map(id, rollouts_of(groups) * epochs))

@@ -10,10 +10,13 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import httpx
 import launch
+import numpy as np
 import pytest
 import tiny
 import tiny_media
@@ -25,10 +28,16 @@ from test_pair_data import png
 
 import lightrft_like
 from lightrft_like.cli import main
+from lightrft_like.config import MediaConfig
 from lightrft_like.config.rewards import TOKEN_VARIABLE
+from lightrft_like.data.decoding import decode_audio, decode_image, decode_video
+from lightrft_like.data.parts import media_of
+from lightrft_like.data.types import Example
 from lightrft_like.errors import TrainingError, UserError
 from lightrft_like.rewards import get
+from lightrft_like.rewards.base import group_of
 from lightrft_like.rewards.judge import Judge
+from lightrft_like.rewards.protocol import Native, write_native
 from lightrft_like.runs.checkpoints import list_checkpoints
 
 MEDIA_ROWS = [{"prompt": "what?", kind: tiny_media.make_media(kind, 1)} for kind in ("image", "audio", "video")]
@@ -131,12 +140,24 @@ def test_a_rubric_score_is_scaled_and_one_that_cannot_be_read_is_unscored(monkey
 
 def test_a_trained_judge_and_a_scalar_model_drive_one_run_together(media_model, scalar, tmp_path):
     path = media_model("qwen2.5-omni")
-    rows = [{"prompt": f"Prompt:\n<{kind}>what?\n\nResponse:\n{'xy' * n}\n\nRate.\n", kind: row[kind], "completion": "7"}
-            for n in range(4) for kind, row in zip(("image", "audio"), MEDIA_ROWS, strict=False)]  # fmt: skip
+    rows = [
+        {"prompt": f"Prompt:\n<{kind}>what?\n\nResponse:\n{'xy' * n}\n\nRate.\n", kind: row[kind], "completion": "7"}
+        for n in range(4)
+        for kind, row in zip(("image", "audio"), MEDIA_ROWS, strict=False)
+    ]
     options = {"run__max_steps": 20, "optim__learning_rate": 2e-2, "data__rows_per_step": 2}
     judge = lightrft_like.sft(settings_for(path, tmp_path / "judge", True, **options), rows).model_dir
-    rewards = [{"name": "judge", "path": str(judge), "mode": "rubric", "instruction": "Rate.", "weight": 3, "max_new_tokens": 3},
-               {"name": "model", "path": scalar, "label": "rm"}]  # fmt: skip
+    rewards = [
+        {
+            "name": "judge",
+            "path": str(judge),
+            "mode": "rubric",
+            "instruction": "Rate.",
+            "weight": 3,
+            "max_new_tokens": 3,
+        },
+        {"name": "model", "path": scalar, "label": "rm"},
+    ]
     result = lightrft_like.train(settings_for(path, tmp_path / "run", rewards=rewards), data=MEDIA_ROWS[:2])
     assert result.metrics[0]["logged/judge_failures"] < 1
     for sample in trajectories(tmp_path / "run"):
@@ -148,8 +169,15 @@ def test_a_trained_judge_and_a_scalar_model_drive_one_run_together(media_model, 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_a_judge_answers_alike_on_every_engine(llama, tmp_path, engine):
     judge = {"name": "judge", "path": llama, "mode": "rubric", "max_new_tokens": 5}
-    cases = [{"path": llama, "folder": tmp_path / name, "rewards": [judge | {"engine": name}, "launch:scripted"], "run__max_steps": 1}
-             for name in ("native", engine)]  # fmt: skip
+    cases = [
+        {
+            "path": llama,
+            "folder": tmp_path / name,
+            "rewards": [judge | {"engine": name}, "launch:scripted"],
+            "run__max_steps": 1,
+        }
+        for name in ("native", engine)
+    ]
     launch.run_cases(2, tmp_path, cases)
     first, second = ([sample["extras"]["judge"] for sample in trajectories(case["folder"])] for case in cases)
     assert first == second and len(first) == 8
@@ -187,7 +215,8 @@ def server(scalar):
 def test_ppo_gets_the_same_scores_in_process_and_through_the_server(media_model, scalar, server, tmp_path):
     (tmp_path / "a.png").write_bytes(png())
     rows = [
-        *MEDIA_ROWS,
+        *MEDIA_ROWS[:2],
+        ROWS[0],
         {"prompt": [{"role": "user", "content": [{"type": "image", "path": str(tmp_path / "a.png")}]}]},
     ]
     options = {"algorithm__name": "ppo", "model__critic_path": scalar, "data__system_prompt": "Be kind."}
@@ -195,6 +224,22 @@ def test_ppo_gets_the_same_scores_in_process_and_through_the_server(media_model,
         lightrft_like.train(settings_for(media_model("qwen2.5-omni"), tmp_path / name, **options), [reward], rows)
     local, remote = ([sample["reward"] for sample in trajectories(tmp_path / name)] for name in ("local", "remote"))
     assert remote == pytest.approx(local, abs=1e-5) and len(set(local)) > 12
+
+
+@pytest.mark.parametrize("kind", ["image", "audio", "video"])
+def test_media_in_memory_crosses_the_wire_without_loss(kind):
+    source = tiny_media.make_media(kind, 0)
+    forms = [source, {"frames": list(source), "fps": 4}] if kind == "video" else [source]
+    for media in (media_of(kind, form, Path(), None) for form in forms):
+        group = group_of(Example([{"role": "user", "content": "p"}], [media], "p", {}), ["a"])
+        (received,) = Native.model_validate_json(json.dumps(write_native([group], MediaConfig()))).read()
+        decode = {"image": decode_image, "video": decode_video, "audio": partial(decode_audio, rate=8000)}[kind]
+        np.testing.assert_equal(
+            *(
+                np.array(d) if kind == "image" else d
+                for d in (decode(m, MediaConfig()) for m in (media, *received.example.media))
+            )
+        )
 
 
 def test_the_server_reads_both_older_dialects(scalar, server):
@@ -226,8 +271,13 @@ def raw(content, kind="application/json"):
 def test_malformed_and_oversized_requests_get_a_4xx_and_name_no_file(server, tmp_path):
     (picture := tmp_path / "a.png").write_bytes(png())
     requests = [
-        (422, raw(b"{")), (422, raw(b"[" * 100_000)), (422, raw(b"7")), (422, {"json": {}}), (422, {"json": {"groups": []}}),
-        (422, one_group(completions=[3])), (422, one_group(completion_ids=[[1], [2]])),
+        (422, raw(b"{")),
+        (422, raw(b"[" * 100_000)),
+        (422, raw(b"7")),
+        (422, {"json": {}}),
+        (422, {"json": {"groups": []}}),
+        (422, one_group(completions=[3])),
+        (422, one_group(completion_ids=[[1], [2]])),
         (422, {"json": {"queries": ["a", "b"], "prompts": ["a"]}}),
         (422, one_group(media=[{"kind": "image", "path": str(picture)}])),
         (422, one_group(media=[{"kind": "image", "file": base64.b64encode(bytes(picture)).decode()}])),
@@ -235,9 +285,11 @@ def test_malformed_and_oversized_requests_get_a_4xx_and_name_no_file(server, tmp
         (422, one_group(prompt=[{"role": "user", "content": [{"type": "image", "url": picture.as_uri()}]}])),
         (422, one_group(prompt=[{"role": "user", "content": [{"type": "image"}]}])),
         (422, {"json": {"queries": ["a"], "images": [[str(picture)]]}}),
-        (413, one_group(completions=["a" * 2**20])), (413, raw(iter([b" " * 2**18] * 5))),
-        (415, raw(b"{}", "text/plain")), (403, one_group() | {"headers": {"host": "rebound.invalid"}}),
-    ]  # fmt: skip
+        (413, one_group(completions=["a" * 2**20])),
+        (413, raw(iter([b" " * 2**18] * 5))),
+        (415, raw(b"{}", "text/plain")),
+        (403, one_group() | {"headers": {"host": "rebound.invalid"}}),
+    ]
     assert [httpx.post(server, **request).status_code for _, request in requests] == [status for status, _ in requests]
     plain, named = (httpx.post(server, **one_group(columns=own)).json() for own in ({}, {"image": str(picture)}))
     assert plain["rewards"] == named["rewards"]
@@ -277,7 +329,7 @@ def test_a_token_is_needed_beyond_loopback_and_is_checked(monkeypatch, capsys):
             assert get("remote", url=url, dialect=dialect)(
                 ["p", "p", "q"], ["4", "5", "5"], answer=["4", "4", "5"]
             ) == [1, 0, 1]
-        with pytest.raises(TrainingError, match=r"status 422.*needs an 'answer'"):
+        with pytest.raises(TrainingError, match=r"status 422.*needs an .*answer"):
             get("remote", url=url)(["p"], ["4"])
 
 
@@ -296,6 +348,7 @@ def foreign_server(answer):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.handle_error = lambda *_: None  # a client that has timed out
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}/"
         server.shutdown()

@@ -61,11 +61,14 @@ def pairs_of(model, data, root=None):
         {"chosen": [USER, GOOD], "rejected": [USER, BAD]},
         {"prompt": "Hi?", "chosen": [USER, GOOD], "rejected": [USER, BAD]},
         {"chosen": json.dumps([USER, GOOD]), "rejected": repr([USER, BAD])},
-        {"conversations": [{"from": "human", "value": "Hi?"}], "chosen": {"from": "gpt", "value": "Yes"},
-         "rejected": {"from": "gpt", "value": "No"}},
+        {
+            "conversations": [{"from": "human", "value": "Hi?"}],
+            "chosen": {"from": "gpt", "value": "Yes"},
+            "rejected": {"from": "gpt", "value": "No"},
+        },
         {"instruction": "Hi?", "response1": "Yes", "response2": "No", "label": "A"},
     ],
-)  # fmt: skip
+)
 def test_text_layouts_give_the_same_tokens(llama, row):
     for task in ("scores", "replies"):
         group, clean = (dataset_of(llama, [given], task=task).group(0) for given in (row, PLAIN))
@@ -108,37 +111,91 @@ RANKED = [
     for n, r in zip("abcd", (2, 1, 2, None), strict=True)
 ]
 SOURCES = {
-    "hpdv3": ("all.json", [{"prompt": "p", "path1": "i/a.jpg", "path2": "i/b.jpg", "confidence": 1}],
-              [(*images("i/a.jpg", "i/b.jpg"), FIRST)]),
-    "imagerewarddb": ("meta/train/part/x.json", RANKED,
-                      [(*images("images/a.webp", "images/b.webp"), SECOND), (*images("images/b.webp", "images/c.webp"), FIRST)]),
-    "imagegen-cot": ("cot.json", [{"images": ["a.png", "b.png"], "conversations": [
-        {"from": "human", "value": "<image> <image>p"},
-        {"from": "gpt", "value": "<think>Sharper.</think><answer>Image 2 is better</answer>"}]}],
-                     [(*images("a.png", "b.png"), SECOND)]),
-    "omni-t2i": ("t2i/a.parquet", [OMNI | {"response1_path": "a.png", "response2_path": "b.png"}],
-                 [(*images("media_data/a.png", "media_data/b.png"), SECOND)]),
-    "omni-t2v": ("t2v/a.parquet", [OMNI | {"response1": "a.mp4", "response2": "b.mp4", "criteria_preference": "tie"}],
-                 [(*videos("media_data/a.mp4", "media_data/b.mp4"), TIE)]),
-    "omni-t2a": ("t2a/a.parquet", [OMNI | {"response1_path": "a.wav", "response2_path": "b.wav"}],
-                 [(("audio", "media_data/a.wav"), ("audio", "media_data/b.wav"), SECOND)]),
+    "hpdv3": (
+        "all.json",
+        [{"prompt": "p", "path1": "i/a.jpg", "path2": "i/b.jpg", "confidence": 1}],
+        [(*images("i/a.jpg", "i/b.jpg"), FIRST)],
+    ),
+    "imagerewarddb": (
+        "meta/train/part/x.json",
+        RANKED,
+        [(*images("images/a.webp", "images/b.webp"), SECOND), (*images("images/b.webp", "images/c.webp"), FIRST)],
+    ),
+    "imagegen-cot": (
+        "cot.json",
+        [
+            {
+                "images": ["a.png", "b.png"],
+                "conversations": [
+                    {"from": "human", "value": "<image> <image>p"},
+                    {"from": "gpt", "value": "<think>Sharper.</think><answer>Image 2 is better</answer>"},
+                ],
+            }
+        ],
+        [(*images("a.png", "b.png"), SECOND)],
+    ),
+    "omni-t2i": (
+        "t2i/a.parquet",
+        [OMNI | {"response1_path": "a.png", "response2_path": "b.png"}],
+        [(*images("media_data/a.png", "media_data/b.png"), SECOND)],
+    ),
+    "omni-t2v": (
+        "t2v/a.parquet",
+        [OMNI | {"response1": "a.mp4", "response2": "b.mp4", "criteria_preference": "tie"}],
+        [(*videos("media_data/a.mp4", "media_data/b.mp4"), TIE)],
+    ),
+    "omni-t2a": (
+        "t2a/a.parquet",
+        [OMNI | {"response1_path": "a.wav", "response2_path": "b.wav"}],
+        [(("audio", "media_data/a.wav"), ("audio", "media_data/b.wav"), SECOND)],
+    ),
     "rapidata-t2v": ("data/a.parquet", [RAPID], [(*videos("videos/a.mp4", "videos/b.mp4"), FIRST | {"coherence": 1})]),
-    "rapidata-i2v": ("data/a.parquet", [RAPID | {"prompt_asset": {"bytes": png()}, "file_name1": "https://host.invalid/x/sora/a.mp4"}],
-                     [(*videos("videos/sora/a.mp4", "videos/hailuo-02/marey/b.mp4"), FIRST | {"coherence": 1})]),
-    "videogen": ("a.csv", [{"prompt": "p", "path_A": "a.mp4", "path_B": "./b.mp4", "Overall": o, "VQ": v} for o, v in (("same", "B"), ("", ""))],
-                 [(*videos("a.mp4", "b.mp4"), TIE | {"visual": 0})]),
-    "videoalign": ("a.csv", [{"path_A": "a.mp4", "path_B": "b.mp4", "prompt": "p", "VQ": "B", "MQ": "B", "TA": "A"}],
-                   [(*videos("a.mp4", "b.mp4"), SECOND | {"visual": 0, "motion": 0, "alignment": 1})]),
-    "videodpo": ("pair.json", [{"video1": 24, "video2": 25, "frame_caption": "p"}],
-                 [(*videos("winvideos/000012.mp4", "losevideos/000012.mp4"), FIRST)]),
-    "genai-bench": ("a.parquet", [{"Index": 0, "Prompt": "p", "HumanRatings": {"M": [3, 5], "N": [4, 4], "O": [5, 5]},
-                                   **{name: {"bytes": png(seed)} for seed, name in enumerate("MNO")}}],
-                    [(*images(png(0), png(1)), TIE), (*images(png(0), png(2)), SECOND), (*images(png(1), png(2)), SECOND)]),
-    "genai-video": ("genai_video.json", {"007": {"prompt": "p", "models": {"Gen2": [4], "Pika": [2, 3]}}},
-                    [(*videos("Gen2/007.mp4", "Pika/007.mp4"), FIRST)]),
-    "audio-alpaca": ("a.parquet", [{"prompt": "p", "chosen": {"bytes": b"1"}, "rejected": {"bytes": b"2"}, "strategy": 1}],
-                     [(("audio", b"1"), ("audio", b"2"), FIRST)]),
-}  # fmt: skip
+    "rapidata-i2v": (
+        "data/a.parquet",
+        [RAPID | {"prompt_asset": {"bytes": png()}, "file_name1": "https://host.invalid/x/sora/a.mp4"}],
+        [(*videos("videos/sora/a.mp4", "videos/hailuo-02/marey/b.mp4"), FIRST | {"coherence": 1})],
+    ),
+    "videogen": (
+        "a.csv",
+        [
+            {"prompt": "p", "path_A": "a.mp4", "path_B": "./b.mp4", "Overall": o, "VQ": v}
+            for o, v in (("same", "B"), ("", ""))
+        ],
+        [(*videos("a.mp4", "b.mp4"), TIE | {"visual": 0})],
+    ),
+    "videoalign": (
+        "a.csv",
+        [{"path_A": "a.mp4", "path_B": "b.mp4", "prompt": "p", "VQ": "B", "MQ": "B", "TA": "A"}],
+        [(*videos("a.mp4", "b.mp4"), SECOND | {"visual": 0, "motion": 0, "alignment": 1})],
+    ),
+    "videodpo": (
+        "pair.json",
+        [{"video1": 24, "video2": 25, "frame_caption": "p"}],
+        [(*videos("winvideos/000012.mp4", "losevideos/000012.mp4"), FIRST)],
+    ),
+    "genai-bench": (
+        "a.parquet",
+        [
+            {
+                "Index": 0,
+                "Prompt": "p",
+                "HumanRatings": {"M": [3, 5], "N": [4, 4], "O": [5, 5]},
+                **{name: {"bytes": png(seed)} for seed, name in enumerate("MNO")},
+            }
+        ],
+        [(*images(png(0), png(1)), TIE), (*images(png(0), png(2)), SECOND), (*images(png(1), png(2)), SECOND)],
+    ),
+    "genai-video": (
+        "genai_video.json",
+        {"007": {"prompt": "p", "models": {"Gen2": [4], "Pika": [2, 3]}}},
+        [(*videos("Gen2/007.mp4", "Pika/007.mp4"), FIRST)],
+    ),
+    "audio-alpaca": (
+        "a.parquet",
+        [{"prompt": "p", "chosen": {"bytes": b"1"}, "rejected": {"bytes": b"2"}, "strategy": 1}],
+        [(("audio", b"1"), ("audio", b"2"), FIRST)],
+    ),
+}
 
 
 @pytest.mark.parametrize("name", SOURCES)
@@ -155,14 +212,17 @@ def test_public_sources(name, media_model, tmp_path):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([{"prompt": "p", "response_a": "x", "response_b": "y", "winner": w} for w in ("B", "left")], "row 2: unknown label 'left' in 'winner'"),
+        (
+            [{"prompt": "p", "response_a": "x", "response_b": "y", "winner": w} for w in ("B", "left")],
+            "row 2: unknown label 'left' in 'winner'",
+        ),
         ([{"prompt": "p", "path1": "a.png", "path2": "gone.png"}], r"row 1: the image '.*gone\.png' does not exist"),
         ([PLAIN, PLAIN | {"rejected": ""}], "row 2: the column 'rejected' is empty"),
         ([PLAIN | {"margin": "wide"}], "row 1: .*not numbers"),
         ([{"chosen": [USER, GOOD], "rejected": [USER | {"content": "Eh?"}, BAD]}], "do not begin alike"),
         ([{"prompt": "p", "answer": "a"}], r"no preference pairs in the columns \['prompt', 'answer'\]"),
     ],
-)  # fmt: skip
+)
 def test_bad_pairs_name_their_row(media_model, tmp_path, rows, message):
     (tmp_path / "a.png").write_bytes(png())
     with pytest.raises(UserError, match=message):

@@ -26,9 +26,11 @@ def make_rows() -> list[dict[str, str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output-dir", default="out/demo")
-    config = lightrft_like.load_config(
-        Path(__file__).with_name("demo.yaml"), {"run.output_dir": parser.parse_args().output_dir}
-    )
+    parser.add_argument("--engine", default="auto")
+    parser.add_argument("--steps", type=int, default=30)
+    given = parser.parse_args()
+    overrides = {"run.output_dir": given.output_dir, "rollout.engine": given.engine, "run.max_steps": given.steps}
+    config = lightrft_like.load_config(Path(__file__).with_name("demo.yaml"), overrides)
     rows = make_rows()
     result = lightrft_like.train(config, data=rows[100:], eval_data=rows[:100])
     before, after = result.metrics[0]["eval/reward"], result.metrics[-1]["eval/reward"]

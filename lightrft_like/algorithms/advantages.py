@@ -1,19 +1,28 @@
 """From rewards to credit."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
 
-def group_advantages(rewards: Sequence[float | None], epsilon: float) -> list[float]:
-    """(R - mean) / (unbiased std + epsilon). An unscored sample gets 0 and stays out of the baseline."""
-    scored = torch.tensor([reward for reward in rewards if reward is not None], dtype=torch.float64)
-    # The mean of equal numbers can differ from them by round-off, which the division would amplify.
-    if len(scored) < 2 or scored.min() == scored.max():
-        return [0.0] * len(rewards)
-    mean, scale = scored.mean().item(), scored.std().item() + epsilon
-    return [0.0 if reward is None else (reward - mean) / scale for reward in rewards]
+def group_advantages(returns: Tensor, kind: str, epsilon: float = 0.0) -> Tensor:
+    """[samples, tokens], from each token's reward to go; where all reward comes at the end, one column serves."""
+    if kind == "reward":
+        return returns
+    # The mean of equal numbers can differ from them by round-off, which a division would amplify.
+    centred = (returns - returns.mean(0)) * (returns.amax(0) > returns.amin(0))
+    if kind == "centred" or len(returns) < 2:
+        return centred
+    if kind == "leave_one_out":
+        return centred * len(returns) / (len(returns) - 1)
+    return centred / (returns[:, 0].std() + epsilon) * centred[:, 0].any()
+
+
+def best_samples(rewards: Tensor, responses: Sequence[Hashable], quantile: float) -> Tensor:
+    """1 for each distinct response from the group's `quantile` on, else 0. The worst are never kept."""
+    first = torch.tensor([responses.index(response) == place for place, response in enumerate(responses)])
+    return ((rewards >= rewards.quantile(quantile)) & (rewards > rewards.min()) & first).to(rewards.dtype)
 
 
 def discounted_sums(values: Tensor, factor: float) -> Tensor:

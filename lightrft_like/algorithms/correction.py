@@ -18,6 +18,8 @@ def per_response(values: Tensor, lengths: Sequence[int], mean: bool = False) -> 
 
 def importance_weights(log_ratios: Tensor, lengths: Sequence[int], config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
     """From each token's log(trainer / sampler): its weight, and whether the limit changed that."""
+    if config.correction == "none":
+        return torch.ones_like(log_ratios), torch.zeros_like(log_ratios, dtype=torch.bool)
     if config.correction.startswith("sequence"):
         log_ratios = per_response(log_ratios, lengths)
     weights, limit = log_ratios.clamp(max=MAX_LOG_RATIO).exp(), config.correction_limit

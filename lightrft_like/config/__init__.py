@@ -4,13 +4,13 @@ from lightrft_like.config.algorithm import AlgorithmConfig
 from lightrft_like.config.loading import ConfigLike, dotted_fields, load_config
 from lightrft_like.config.preferences import DpoConfig, RewardModelConfig
 from lightrft_like.config.rewards import RewardConfig, ServeConfig, ServerConfig
+from lightrft_like.config.rollout import RolloutConfig
 from lightrft_like.config.root import Config
 from lightrft_like.config.sections import (
     DataConfig,
     MediaConfig,
     ModelConfig,
     OptimConfig,
-    RolloutConfig,
     RunConfig,
     Source,
     StrategyConfig,

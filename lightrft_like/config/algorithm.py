@@ -1,42 +1,95 @@
 """The algorithm section and its presets."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from lightrft_like.config.base import Section
+from lightrft_like.config.importing import is_import_path
+from lightrft_like.errors import suggestion
 
 KLEstimator = Literal["k1", "k2", "k3"]
-Reduction = Literal["sequence_mean", "token_mean"]
+Reduction = Literal["sequence_mean", "token_mean", "constant"]
 Correction = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "none"]
+Preset = Literal[
+    "grpo", "ppo", "dapo", "dr_grpo", "gspo", "gmpo", "cispo", "rloo", "reinforce_pp", "reinforce_pp_baseline", "cpgd",
+    "rejection_sampling",
+]  # fmt: skip
+ADVANTAGES = ("group", "centred", "leave_one_out", "reward", "best", "gae")
+LOSSES = ("ppo", "gspo", "gmpo", "cispo", "cpgd", "likelihood")
 
+_KL_AS_REWARD = {"kl_in": "reward", "kl_estimator": "k1"}
+_PER_TOKEN = {"reduction": "token_mean", "kl_coef": 0}
+_WHITENED = {"whiten_advantages": True, "reduction": "token_mean"}
 # The field defaults below are GRPO's; a preset lists where it departs from them.
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
-    "ppo": {
-        "advantage": "gae",
-        "whiten_advantages": True,
-        "reduction": "token_mean",
-        "kl_coef": 0.05,
-        "kl_in": "reward",
-        "kl_estimator": "k1",
-    },
+    "ppo": {"advantage": "gae", "kl_coef": 0.05, **_WHITENED, **_KL_AS_REWARD},
+    "dapo": {"clip_high": 0.28, "overlong_buffer": 0.2, "dynamic_sampling": True, **_PER_TOKEN},
+    "dr_grpo": {"advantage": "centred", "reduction": "constant", "kl_coef": 0},
+    "gspo": {"loss": "gspo", "clip": 3e-4, "clip_high": 4e-4, "kl_coef": 0},
+    "gmpo": {"loss": "gmpo", "clip": 0.4, "kl_coef": 0},
+    "cispo": {"loss": "cispo", "clip_high": 4.0, **_PER_TOKEN},
+    "rloo": {"advantage": "leave_one_out", "reduction": "constant", "kl_coef": 0.05, **_KL_AS_REWARD},
+    "reinforce_pp": {"advantage": "reward", "kl_coef": 0.01, **_WHITENED, **_KL_AS_REWARD},
+    "reinforce_pp_baseline": {"advantage": "centred", "kl_coef": 0.01, "kl_estimator": "k2", **_WHITENED},
+    "cpgd": {"loss": "cpgd", "drift_coef": 0.1, **_PER_TOKEN},
+    "rejection_sampling": {"advantage": "best", "loss": "likelihood", "correction": "none", **_PER_TOKEN},
 }
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class AlgorithmConfig(Section):
-    name: Literal["grpo", "ppo"] = "grpo"
+    name: Preset = "grpo"
     """The preset that fills in the other fields."""
-    advantage: Literal["group", "gae"] = "group"
-    """`group` standardises rewards within a prompt's samples; `gae` trains a critic."""
+    overlong_buffer: Share = 0.0
+    """Over this last share of rollout.max_new_tokens, a penalty grows to `overlong_penalty`."""
+    overlong_penalty: PositiveFloat = 1.0
+    """What a response of full length loses."""
+    reward_norm: Literal["none", "running_scale", "running", "step"] = "none"
+    """Divide rewards by their deviation so far; or standardise them, over the run so far or over the step."""
+    reward_clip: PositiveFloat | None = None
+    """Rewards are then clipped to +- this."""
+    dynamic_sampling: bool = False
+    """Replace groups whose rewards are all equal by new prompts."""
+    max_refills: PositiveInt = 8
+    """Further rounds of sampling in a step, after which it makes do with the groups that it has."""
+    advantage: str = "group"
+    """group, centred, leave_one_out, reward, best, gae (which trains a critic), or your own module:function."""
     std_epsilon: PositiveFloat = 1e-6
     """Added to a group's standard deviation."""
+    quantiles: tuple[Share, Share] = (0.7, 0.95)
+    """For `best`: samples from this quantile of their group on are kept, at the first step and at the last."""
     whiten_advantages: bool = False
     """Standardise advantages over all tokens of the step."""
-    clip: PositiveFloat = 0.2
-    """The policy ratio is clipped to 1 +- this."""
+    advantage_clip: PositiveFloat | None = None
+    """Advantages are then clipped to +- this."""
+    mask_truncated: bool = False
+    """Responses that reached the limit on tokens or turns count in the baseline, and are not trained."""
+    loss: str = "ppo"
+    """ppo, gspo, gmpo, cispo, cpgd, likelihood, or your own module:function."""
+    clip: float = Field(default=0.2, gt=0, lt=1)
+    """The policy ratio is clipped below at 1 - this; under `gmpo`, its logarithm at minus this."""
+    clip_high: PositiveFloat | None = None
+    """Likewise above. Default: `clip`."""
+    dual_clip: float | None = Field(default=None, gt=1)
+    """For `ppo`: with a negative advantage, the ratio counts as at most this."""
+    drift_coef: NonNegativeFloat = 0.0
+    """Weight of CPGD's KL to the policy at the start of the step."""
+    entropy_coef: NonNegativeFloat = 0.0
+    """Weight of a bonus for entropy."""
+    high_entropy_share: float = Field(default=1.0, gt=0, le=1)
+    """The policy loss covers only this share of the step's tokens, those of the highest entropy."""
+    sft_coef: NonNegativeFloat = 0.0
+    """Weight of the cross-entropy on data.mixed."""
     reduction: Reduction = "sequence_mean"
-    """`sequence_mean` weighs every response alike, `token_mean` every token."""
+    """`sequence_mean` weighs every response alike, `token_mean` every token; `constant` divides by the token limit."""
+    replay_groups: NonNegativeInt = 0
+    """Groups from earlier steps that join each step's own."""
+    replay_max_age: PositiveInt = 4
+    """A group is replayed for this many steps after it was sampled."""
+    replay_priority: NonNegativeFloat = 1.0
+    """A group's chance is its mean absolute advantage to this power; 0 gives all the same."""
     correction: Correction = "token_truncate"
     """Importance weights for the gap between sampler and trainer: per token or per response, capped or masked."""
     correction_limit: float = Field(default=2.0, gt=1)
@@ -51,6 +104,10 @@ class AlgorithmConfig(Section):
     """Adapt `kl_coef` so that the logged `kl` (nats per token) approaches this."""
     kl_horizon: PositiveInt = 10_000
     """The adaptive coefficient moves by at most 20% per this many samples."""
+    reference_refresh_every: NonNegativeInt = 0
+    """Steps between moves of the reference towards the actor; 0 for none."""
+    reference_mix: float = Field(default=0.6, gt=0, le=1)
+    """The actor's share in the new reference."""
     gamma: float = Field(default=1.0, ge=0, le=1)
     """GAE's discount."""
     gae_lambda: float = Field(default=0.95, ge=0, le=1)
@@ -69,18 +126,47 @@ class AlgorithmConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        preset = PRESETS[self.name]
-        if self.has_critic:
-            self.refuse_unused(["std_epsilon"], "with advantage 'gae'")
-        else:
-            self.refuse_unused(["gamma", "gae_lambda", "value_clip", "critic_warmup_steps"], "without a critic")
-        if self.kl_coef == 0:
-            self.refuse_unused(["kl_in", "kl_estimator", "kl_target"], "at kl_coef 0", preset)
-        if self.correction == "none":
-            self.refuse_unused(["correction_limit"], "with correction 'none'")
-        if self.kl_target is None:
-            self.refuse_unused(["kl_horizon"], "without kl_target")
+        for key, known in (("advantage", ADVANTAGES), ("loss", LOSSES)):
+            if (value := getattr(self, key)) not in known and not is_import_path(value):
+                raise ValueError(f"{key}: expected {', '.join(known)} or module:function.{suggestion(value, known)}")
+        for unused, names, reason in self._conditions():
+            if unused:
+                self.refuse_unused(names.split(), reason, PRESETS[self.name])
+        if self.loss in ("gspo", "gmpo") and self.high_entropy_share < 1:
+            raise ValueError(f"high_entropy_share: the loss '{self.loss}' has one ratio for all tokens of a response")
         return self
+
+    def _conditions(self) -> list[tuple[bool, str, str]]:
+        """When which fields would be ignored, and why."""
+        advantage, loss = f"with advantage '{self.advantage}'", f"with loss '{self.loss}'"
+        return [
+            (self.advantage != "group", "std_epsilon", advantage),
+            (self.advantage != "best", "quantiles", advantage),
+            (self.advantage == "best", "whiten_advantages advantage_clip kl_in", advantage),
+            (
+                self.advantage in ("group", "best") and not self.reward_clip,
+                "reward_norm",
+                f"{advantage}, which has no scale",
+            ),
+            (not self.has_critic, "gamma gae_lambda value_clip critic_warmup_steps", "without a critic"),
+            (self.loss not in ("ppo", "gspo", "gmpo", "cpgd"), "clip", loss),
+            (self.loss not in ("ppo", "gspo", "gmpo", "cpgd", "cispo"), "clip_high", loss),
+            (self.loss != "ppo", "dual_clip", loss),
+            (self.kl_coef == 0, "kl_in kl_estimator kl_target reference_refresh_every", "at kl_coef 0"),
+            (self.kl_target is None, "kl_horizon", "without kl_target"),
+            (not self.reference_refresh_every, "reference_mix", "without reference_refresh_every"),
+            (self.correction == "none", "correction_limit", "with correction 'none'"),
+            (not self.overlong_buffer, "overlong_penalty", "without overlong_buffer"),
+            (not self.dynamic_sampling, "max_refills", "without dynamic_sampling"),
+            (not self.replay_groups, "replay_max_age replay_priority", "without replay_groups"),
+        ]
+
+    def needs_groups(self) -> list[str]:
+        """The settings that compare a prompt's samples with each other."""
+        relative = self.advantage in ("group", "centred", "leave_one_out", "best")
+        return [f"a group baseline (advantage '{self.advantage}')"] * relative + [
+            "dynamic sampling"
+        ] * self.dynamic_sampling
 
     @property
     def has_critic(self) -> bool:

@@ -73,6 +73,10 @@ class RewardConfig(Section):
             raise ValueError("scale: give the lowest score, then the highest")
         return self
 
+    @property
+    def is_pairwise(self) -> bool:
+        return self.name == "judge" and self.mode == "pairwise"
+
 
 Rewards = Annotated[tuple[RewardConfig, ...], entries("name")]
 

@@ -7,11 +7,11 @@ from lightrft_like.config.algorithm import AlgorithmConfig
 from lightrft_like.config.base import Section
 from lightrft_like.config.preferences import DpoConfig, RewardModelConfig
 from lightrft_like.config.rewards import Rewards
+from lightrft_like.config.rollout import RolloutConfig
 from lightrft_like.config.sections import (
     DataConfig,
     ModelConfig,
     OptimConfig,
-    RolloutConfig,
     RunConfig,
     StrategyConfig,
 )
@@ -19,9 +19,9 @@ from lightrft_like.errors import UserError
 
 _CRITIC_KEYS = ("model.critic_path", "optim.critic_learning_rate")
 _ONLINE = ("rewards", "algorithm.", "rollout.", "optim.updates_per_step", "optim.epochs_per_step", *_CRITIC_KEYS,
-           "run.save_trajectories")  # fmt: skip
+           "run.save_trajectories", "data.mixed")  # fmt: skip
 UNUSED_BY = {
-    "train": ("data.rows_per_step", "reward_model.", "dpo."),
+    "train": ("reward_model.", "dpo."),
     "sft": (*_ONLINE, "reward_model.", "dpo."),
     "dpo": (*_ONLINE, "reward_model.", "optim.aux_loss_coef"),
     "reward": (*_ONLINE, "dpo.", "optim.aux_loss_coef", "data.judge"),
@@ -31,7 +31,7 @@ _RESUMABLE = (
     "strategy.", "rollout.engine", "rollout.cache_gb", "rollout.max_logprob_gap", "model.attention",
     "rollout.tensor_parallel", "rollout.memory_fraction",
     "model.gradient_checkpointing", "run.output_dir", "run.max_steps", "run.save_every", "run.keep_checkpoints",
-    "run.keep_best", "run.eval_every", "run.save_trajectories", "data.drop_invalid",
+    "algorithm.max_refills", "run.keep_best", "run.eval_every", "run.save_trajectories", "data.drop_invalid",
 )  # fmt: skip
 
 _RESUMABLE_IN_REWARDS = re.compile(r"rewards\.\d+\.(url|timeout_seconds|retries|concurrency|batch_size|engine)")
@@ -60,15 +60,29 @@ class Config(Section):
             self._refuse_changed(("data.instruction",), "without data.judge")
         if not self.needs_reference(command) or self.model.uses_lora:
             self._refuse_changed(("strategy.offload_reference",), "without a separate reference model")
-        if command != "train":
-            return
-        if not self.algorithm.has_critic:
+        if command == "train":
+            self._check_online()
+
+    def _check_online(self) -> None:
+        algorithm, rollout = self.algorithm, self.rollout
+        if not algorithm.has_critic:
             self._refuse_changed(_CRITIC_KEYS, "without a critic")
-            if self.rollout.group_size == 1:
-                raise UserError("rollout.group_size: a group baseline needs at least 2 samples per prompt")
-        samples = self.rollout.prompts_per_step * self.rollout.group_size
+        if not self.data.mixed:
+            self._refuse_changed(("data.rows_per_step", "algorithm.sft_coef"), "in `train` without data.mixed")
+        elif not algorithm.sft_coef:
+            raise UserError("data.mixed has no effect without algorithm.sft_coef")
+        if rollout.group_size == 1:
+            for reason in algorithm.needs_groups() + ["a pairwise judge"] * any(r.is_pairwise for r in self.rewards):
+                raise UserError(f"rollout.group_size: {reason} needs at least 2 samples per prompt")
+        samples = rollout.prompts_per_step * rollout.group_size
         if self.optim.updates_per_step > samples:
             raise UserError(f"optim.updates_per_step: a step has only {samples} samples")
+        if self.has_stale_samples and algorithm.correction == "none" and algorithm.loss != "likelihood":
+            raise UserError("algorithm.correction: samples from earlier weights need one, or the gradient is biased")
+
+    @property
+    def has_stale_samples(self) -> bool:
+        return self.algorithm.replay_groups > 0 or self.rollout.sync_every > 1
 
     def needs_reference(self, command: str) -> bool:
         return command == "dpo" or (command == "train" and self.algorithm.kl_coef > 0)

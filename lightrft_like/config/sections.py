@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from lightrft_like.config.base import EngineName, Section, entries, listed
+from lightrft_like.config.base import Section, entries, listed
 
 
 class ModelConfig(Section):
@@ -22,6 +22,8 @@ class ModelConfig(Section):
     """The model that the critic starts from, if not `path`. It must have the same tokenizer."""
     processor_kwargs: dict[str, Any] = {}
     """Settings of the model's processor, such as {do_image_splitting: false} or {max_pixels: 262144}."""
+    chat_template: str | None = None
+    """A Jinja file to use in place of the model's own chat template. It is saved with the result."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Of compute; trained weights stay in fp32. `auto` is bf16 on a GPU or a CPU with AMX."""
     attention: Literal["auto", "shared", "plain"] = "auto"
@@ -97,6 +99,8 @@ class DataConfig(Section):
     """File, folder or hub id; or a list of them, each optionally {path, split, subset, weight}."""
     eval: Sources = ()
     """Held-out data, in the same form."""
+    mixed: Sources = ()
+    """For `train`: supervised rows or documents whose loss is added, with the weight algorithm.sft_coef."""
     columns: dict[Column, str | None] = {}
     """Your names for columns that are not recognised, such as {prompt: task, answer: meta.gold}; null ignores one."""
     system_prompt: str | None = None
@@ -112,7 +116,7 @@ class DataConfig(Section):
     drop_invalid: bool = False
     """Drop and count broken or over-long rows, instead of stopping."""
     rows_per_step: PositiveInt = 16
-    """For the offline trainers: rows, or pairs, in one update, over all ranks."""
+    """For the offline trainers and for `mixed`: rows, or pairs, in one update, over all ranks."""
     judge: bool = False
     """Read preference pairs, and train a judge that sees both candidates and gives a verdict."""
     instruction: str | None = None
@@ -121,56 +125,12 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if len({source.weight is None for source in self.train}) > 1:
-            raise ValueError("train: give a weight to every source or to none")
+        for role in ("train", "mixed"):
+            if len({source.weight is None for source in getattr(self, role)}) > 1:
+                raise ValueError(f"{role}: give a weight to every source or to none")
         if any(source.weight for source in self.eval):
             raise ValueError("eval: weight has no effect, since every row is evaluated once")
         return self
-
-
-class RolloutConfig(Section):
-    engine: EngineName = "auto"
-    """The sampler. `auto` is vLLM or SGLang on a GPU, if one is installed and has the model, and else `native`."""
-    tensor_parallel: PositiveInt = 1
-    """For vLLM and SGLang: this many ranks of a node share one copy of the model."""
-    engine_options: dict[str, Any] = {}
-    """Arguments of vLLM's or SGLang's own, such as {quantization: fp8}."""
-    memory_fraction: float | None = Field(default=None, gt=0, lt=1)
-    """Share of a GPU that the engine takes while it samples. Default: 0.8 of what is free (`native`: half)."""
-    prompts_per_step: PositiveInt = 4
-    """Over all ranks."""
-    group_size: PositiveInt = 8
-    """Samples per prompt."""
-    max_new_tokens: PositiveInt = 128
-    """Limit on a response."""
-    temperature: PositiveFloat = 1.0
-    """Applies to sampling and to every log-prob in the loss."""
-    top_k: NonNegativeInt = 0
-    """Sample among the k likeliest tokens; 0 for all."""
-    top_p: float = Field(default=1.0, gt=0, le=1)
-    """Sample among the likeliest tokens that make up this mass."""
-    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(listed)] = ()
-    """Strings that end a response. They stay part of it."""
-    eval_temperature: NonNegativeFloat = 0.0
-    """For evaluation; 0 is greedy."""
-    cache_gb: PositiveFloat | None = None
-    """Memory for keys and values per rank. Default: 2 on a CPU; on a GPU it follows from `memory_fraction`."""
-    max_logprob_gap: PositiveFloat | None = None
-    """Stop if `logprob_gap` exceeds this. Default: 0.02 in fp32, 0.2 in bf16."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.engine == "native":
-            self.refuse_unused(["tensor_parallel"], "with the engine 'native'")
-        if self.engine in ("auto", "native"):
-            self.refuse_unused(["engine_options"], "unless the engine is named: vllm or sglang")
-        if self.cache_gb:
-            self.refuse_unused(["memory_fraction"], "beside cache_gb")
-        return self
-
-    @property
-    def truncates(self) -> bool:
-        return bool(self.top_k) or self.top_p < 1
 
 
 class OptimConfig(Section):

@@ -3,7 +3,6 @@
 import bisect
 import itertools
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -37,7 +36,8 @@ class Dataset:
         """`given` is the caller's own data, or None for the configuration's."""
         self.role, self.encoder, self.task, self.limit = role, encoder, task, limit
         self.config = encoder.config
-        self._pairs = self.config.judge or task in ("replies", "scores")
+        self.tools: list[Any] | None = None  # descriptions that replace the rows' own
+        self._pairs = (self.config.judge and role != "mixed") or task in ("replies", "scores")
         kinds = set(encoder.pretrained.preprocessors)
         self.layouts = Layouts(self.config, task == "supervised" and not self._pairs, kinds)
         self.sources: Sequence[Source] = getattr(self.config, role) if given is None else []
@@ -89,7 +89,8 @@ class Dataset:
                 if str(splits[0]).strip().lower() != part.split.lower():
                     return None
             if not isinstance(part.table, PairTable):
-                return self.layouts.example(columns, part.table.base)
+                example = self.layouts.example(columns, part.table.base)
+                return replace(example, tools=self.tools) if self.tools else example
             pair, swapped = part.table.pair(index, columns, self.layouts)
             return None if pair is None else pair_example(self.encoder, pair, self.task, swapped)
 
@@ -129,24 +130,3 @@ class Dataset:
     def _locate(self, row: int) -> tuple[_Part, int]:
         index = bisect.bisect_right(self._starts, row) - 1
         return self._parts[index], row - self._starts[index]
-
-
-def load_ahead(dataset: Dataset, batches: Iterator[list[tuple[int, int]]]) -> Iterator[list[Group | InvalidRow]]:
-    """The groups of each batch of (row, slot), with the next batch loading in the background meanwhile."""
-
-    def load(row: int, slot: int) -> Group | InvalidRow:
-        try:
-            return dataset.group(row, slot)
-        except InvalidRow as error:
-            return error
-
-    pool = ThreadPoolExecutor(1, "load-ahead")
-    try:
-        submitted = ([pool.submit(load, row, slot) for row, slot in batch] for batch in batches)
-        current = next(submitted, None)
-        while current is not None:
-            following = next(submitted, None)
-            yield [future.result() for future in current]
-            current = following
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -70,6 +70,20 @@ class Encoder:
         text = self.apply_template([self.message("user", "a"), self.message("assistant", "\0")])
         return text.partition("\0")[2]
 
+    @cached_property
+    def end_markers(self) -> list[str]:
+        return self.tokenizer.convert_ids_to_tokens(sorted(self.pretrained.eos_ids))
+
+    def without_end(self, text: str) -> str:
+        return next((text.removesuffix(marker) for marker in self.end_markers if text.endswith(marker)), text)
+
+    def continuation(self, text: str) -> list[int]:
+        """Ids for text in the middle of a sequence, where a tokenizer must not add a BOS or a leading space."""
+        with self.lock:
+            return self.tokenizer(self.tokenizer.eos_token + text, add_special_tokens=False, verbose=False)[
+                "input_ids"
+            ][1:]
+
     def is_rendered(self, text: str) -> bool:
         return text.startswith(self._openers) or bool(self._reply_header and self._reply_header in text)
 

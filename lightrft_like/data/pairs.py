@@ -11,7 +11,7 @@ from lightrft_like.data.judging import comparison, verdict_text
 from lightrft_like.data.layouts import text_of
 from lightrft_like.data.splicing import shortened, spliced
 from lightrft_like.data.targets import missing_end, trained_spans
-from lightrft_like.data.types import Example, Media, Message, Pair, Prompt, Rollout, RowError, Task
+from lightrft_like.data.types import Example, Media, Message, Pair, Prompt, Rollout, RowError, Task, read_at_end
 
 
 def pair_example(encoder: Encoder, pair: Pair, task: Task, swapped: bool) -> Example | None:
@@ -53,7 +53,7 @@ def with_candidate(encoder: Encoder, prompt: Example, candidate: list[Message] |
     if not isinstance(candidate, Media):
         replies = [m | encoder.message(m["role"], encoder.inert(text_of(m["content"]))) for m in candidate]
         return replace(prompt, messages=messages + replies, prefilled=False)
-    *earlier, last = messages
+    earlier, last = messages[:-1], prompt.messages[-1]
     text = text_of(last["content"])
     if instruction := encoder.config.instruction:
         text = instruction.replace("{prompt}", text) if "{prompt}" in instruction else f"{instruction}\n{text}"
@@ -70,7 +70,7 @@ def pair_samples(encoder: Encoder, sides: Sequence[Example], scalar: bool) -> tu
     if any(a is not b for side in sides for a, b in zip(side.media, sides[0].media, strict=True)):
         texts = [scored_text(encoder, side) for side in sides]
         own = [spliced(encoder, [text], s.media[:-1], s.media[-1:]) for text, s in zip(texts, sides, strict=True)]
-        return own[0], [replace(_scored([]), context=prompt if index else None) for index, prompt in enumerate(own)]
+        return own[0], [replace(read_at_end([]), context=prompt if index else None) for index, prompt in enumerate(own)]
     if scalar:
         texts = [scored_text(encoder, side) for side in sides]
         ids, spans = [encoder.tokenize(text)["input_ids"] for text in texts], []
@@ -82,13 +82,13 @@ def pair_samples(encoder: Encoder, sides: Sequence[Example], scalar: bool) -> tu
         if not scalar:
             raise RowError("it has no prompt, and its two sides do not begin alike")
         return Prompt(ids[0]), [
-            replace(_scored([]), context=Prompt(own, pieces=[t])) for own, t in zip(ids, texts, strict=True)
+            replace(read_at_end([]), context=Prompt(own, pieces=[t])) for own, t in zip(ids, texts, strict=True)
         ]
     prompt = Prompt(ids[0][:shared], texts[0])
     if sides[0].media:
         prompt = shortened(encoder.prompt(texts[0], sides[0].media), len(ids[0]) - shared)
     if scalar:
-        return prompt, [_scored(own[shared:]) for own in ids]
+        return prompt, [read_at_end(own[shared:]) for own in ids]
     return prompt, [_reply(encoder, own, trained, shared) for own, trained in zip(ids, spans, strict=True)]
 
 
@@ -98,10 +98,6 @@ def scored_text(encoder: Encoder, example: Example) -> str:
     if encoder.is_chat(example) or example.messages[-1]["role"] != "assistant":
         return text
     return text + (encoder.closing if encoder.is_rendered(text) else encoder.tokenizer.eos_token or "")
-
-
-def _scored(ids: list[int]) -> Rollout:
-    return Rollout([*ids, 0], torch.ones(1, dtype=torch.bool))
 
 
 def _reply(encoder: Encoder, ids: list[int], spans: list[tuple[int, int]], shared: int) -> Rollout:

@@ -1,9 +1,10 @@
 """Everything about a pretrained model but its weights: enough to check the data before those load."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -48,6 +49,10 @@ class Pretrained:
             kind: part for kind, name in _PREPROCESSORS.items() if (part := getattr(self.processor, name, None))
         }
         self._check_settings(config.processor_kwargs)
+        if config.chat_template:
+            with loading("model.chat_template", config.chat_template):
+                template = Path(config.chat_template).expanduser().read_text(encoding="utf-8-sig")
+            self.processor.chat_template = self.tokenizer.chat_template = template
 
     def _check_settings(self, settings: dict[str, Any]) -> None:
         """Processors swallow arguments that they do not know."""
@@ -115,6 +120,15 @@ class Pretrained:
         added = self.tokenizer.added_tokens_decoder.items()
         return self.eos_ids | {i for i, token in added if token.special and not _MEANINGFUL_TAG.search(token.content)}
 
-    def completion_text(self, ids: list[int]) -> str:
+    @cached_property
+    def placeholder_ids(self) -> frozenset[int]:
+        """Tokens that stand for media when they are in a prompt."""
+        names = [f"{kind}_token" for kind in self.preprocessors] + ["boi_token"] * self.multimodal
+        tokens = (getattr(owner, name, None) for owner in (self.processor, self.tokenizer) for name in names)
+        return frozenset(self.tokenizer.convert_tokens_to_ids([str(token) for token in tokens if token]))
+
+    def completion_text(self, ids: list[int], stops: Sequence[str] = ()) -> str:
+        """The last token may run past a stop string. It is trained whole, but rewards do not see the excess."""
         visible = [token for token in ids if token not in self.control_ids]
-        return self.tokenizer.decode(visible, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        text = self.tokenizer.decode(visible, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        return text[: min((text.find(stop) + len(stop) for stop in stops if stop in text), default=None)]

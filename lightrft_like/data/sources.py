@@ -12,7 +12,11 @@ from lightrft_like.data.tables import ArrowRows, Table, read_csv, read_json
 from lightrft_like.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
-SPLITS = {"train": ("train",), "eval": ("validation", "valid", "val", "dev", "eval", "test", "testmini")}
+SPLITS = {
+    "train": ("train",),
+    "mixed": ("train",),
+    "eval": ("validation", "valid", "val", "dev", "eval", "test", "testmini"),
+}
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 
 

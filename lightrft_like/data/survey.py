@@ -62,7 +62,7 @@ def survey(dataset: Dataset, world: World, check: Callable[[Example], None]) -> 
     for name, span in dataset.source_ranges():
         rows.append(np.flatnonzero(usable[span.start : span.stop]) + span.start)
         if {1, 2} <= set(np.unique(splits[rows[-1]]).tolist()):
-            rows[-1] = rows[-1][splits[rows[-1]] == (1 if dataset.role == "train" else 2)]
+            rows[-1] = rows[-1][splits[rows[-1]] == (2 if dataset.role == "eval" else 1)]
             log.info(
                 "data.%s: taking the %d rows of '%s' that its split column says.", dataset.role, len(rows[-1]), name
             )

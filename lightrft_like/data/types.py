@@ -1,5 +1,6 @@
 """The values that pass between the stages of a step. Nothing here is padded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -95,7 +96,9 @@ class Rollout:
     reward: float | None = None
     rewards: dict[str, float | None] = field(default_factory=dict)
     extras: dict[str, Any] = field(default_factory=dict)  # what reward functions logged about it
-    # sampler_logprobs, old_logprobs, reference_logprobs, values, advantages, returns: as far as computed
+    turns: list[Message] = field(default_factory=list)  # of an episode: all that follows the prompt
+    environment_reward: float | None = None
+    # sampler_logprobs, token_rewards, old_logprobs, reference_logprobs, values, advantages, ...: as far as computed
     arrays: dict[str, Tensor] = field(default_factory=dict)
     # A rollout with media of its own cannot share the group's prompt. This stands for that and for `covered` ids.
     context: Prompt | None = None
@@ -105,6 +108,10 @@ class Rollout:
     def sampled(cls, ids: list[int], logprobs: list[float], finish_reason: str) -> "Rollout":
         mask = torch.ones(len(ids), dtype=torch.bool)
         return cls(ids, mask, finish_reason, arrays={"sampler_logprobs": torch.tensor(logprobs)})
+
+    @property
+    def truncated(self) -> bool:
+        return self.finish_reason in ("length", "turns")
 
     @property
     def tail(self) -> list[int]:
@@ -125,5 +132,11 @@ class Group:
     slot: int = 0  # place in the step, which identifies the group on every rank
     example: Example | None = None
     holder: int | None = None  # the rank that has the prompt's media in memory, if it has media
+    step: int = 0  # whose weights sampled it
     labels: dict[str, float] = field(default_factory=dict)  # of a pair, as in Example
     margin: float = 0.0
+
+
+def read_at_end(ids: Sequence[int]) -> Rollout:
+    """A spare token follows `ids`, so that the state after them is read, as that token's prediction."""
+    return Rollout([*ids, 0], torch.ones(1, dtype=torch.bool))

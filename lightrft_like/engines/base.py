@@ -16,6 +16,13 @@ class Request:
     prompt: Prompt
     seeds: Sequence[Seed]  # one sample each, which depends on nothing else: not the rank, not the batch
     temperature: float  # 0 is greedy
+    begun: Sequence[int] = ()  # tokens that follow the prompt already; requests with one prompt still share that
+    limit: int | None = None  # on new tokens, if it is below rollout.max_new_tokens
+    hot_start: bool = False  # the first token is drawn as FIRE does, and its log-prob is of that draw
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt.ids) + len(self.begun)
 
 
 class Engine(ABC):

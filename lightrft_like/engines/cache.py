@@ -26,8 +26,10 @@ class Cache:
         self._prompts: list[list[Tensor]] = []  # per layer, keys and values: [prompts, key heads, tokens, dim]
         self._responses: list[list[Tensor]] = []  # [sequences, key heads, new tokens, dim]
 
-    def writer(self, slots: Sequence[int], lengths: list[int]) -> Callable[[Call], None]:
-        """Stores the prompts of one prefill row."""
+    def writer(self, groups: Sequence[tuple[int, Sequence[tuple[int, int]]]]) -> Callable[[Call], None]:
+        """Stores one prefill row. A group is a prompt's length, and the slots that it goes to, each with the number
+        of tokens that follow it there."""
+        lengths = [length for prompt, slots in groups for length in (prompt, *(begun for _, begun in slots))]
         layers = itertools.count()
 
         def write(call: Call) -> None:
@@ -41,8 +43,12 @@ class Cache:
                     shapes = [(rows, tensor.shape[1], tokens, tensor.shape[3]) for tensor in pair]
                     stores.append([call.value.new_zeros(s, dtype=d) for s, d in zip(shapes, dtypes, strict=True)])
             for store, tensor in zip(self._prompts[layer], pair, strict=True):
-                for slot, piece in zip(slots, tensor[0].split(lengths, 1), strict=True):
-                    store[slot, :, : piece.shape[1]] = piece
+                pieces = iter(tensor[0].split(lengths, 1))
+                for length, slots in groups:
+                    prompt = next(pieces)
+                    for slot, begun in slots:
+                        store[slot, :, :length] = prompt
+                        store[slot, :, length : length + begun] = next(pieces)
 
         return write
 

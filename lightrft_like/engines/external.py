@@ -13,10 +13,11 @@ import torch
 
 from lightrft_like.config import RolloutConfig
 from lightrft_like.data.pretrained import Pretrained
+from lightrft_like.data.splicing import extended
 from lightrft_like.data.types import Prompt, Rollout
 from lightrft_like.distributed.stopping import Abandoned
 from lightrft_like.engines.base import Engine, Request
-from lightrft_like.engines.sampling import Sampler
+from lightrft_like.engines.sampling import Sample, Sampler
 from lightrft_like.engines.weights import Named, stream_weights
 from lightrft_like.errors import TrainingError, UserError
 from lightrft_like.strategies import Runner, Strategy
@@ -41,6 +42,7 @@ class Draw:
     seed: int
     temperature: float
     max_new_tokens: int
+    alternatives: int = 0  # how many of the likeliest first tokens to report
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Drawn:
     prompt_ids: list[int]  # as the engine's own processor expanded them
     ids: list[int]
     logprobs: list[float]
+    alternatives: dict[int, float]  # their log-probs, if they were asked for
 
 
 class ExternalEngine(Engine):
@@ -73,8 +76,8 @@ class ExternalEngine(Engine):
         self._folder = tempfile.TemporaryDirectory(prefix="lightrft-")
         self._numbers, self._audited = itertools.count(), False
         self._unsent: list[Draw] = []
-        self._wanted: dict[str, tuple[Request, int]] = {}
-        self._samples: dict[Request, dict[int, Rollout]] = {}
+        self._wanted: dict[str, tuple[Draw, list[Sample]]] = {}
+        self._samples: dict[Request, list[Sample]] = {}
 
     def start(self) -> None:
         """The engine gets a folder without weights, and with the processor as the trainer has set it up."""
@@ -122,13 +125,19 @@ class ExternalEngine(Engine):
 
     def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            prompt = self._portable(request.prompt)
-            self._samples[request] = {}
-            for member, seed in enumerate(request.seeds):
-                key = f"{self.team.rank}-{next(self._numbers)}"
-                number = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0] >> 2)
-                self._unsent.append(Draw(key, prompt, number, request.temperature, self.config.max_new_tokens))
-                self._wanted[key] = request, member
+            self._samples[request] = samples = [Sample(request, member) for member in range(len(request.seeds))]
+            prompt = self._portable(extended(request.prompt, list(request.begun)))
+            if request.hot_start:  # the engine names the likeliest first tokens, and each sample draws its own
+                self._ask(samples, prompt, 1.0, 1, self.config.first_token_top_k)
+            for sample in () if request.hot_start else samples:
+                self._ask([sample], prompt, request.temperature, request.limit or self.config.max_new_tokens)
+
+    def _ask(self, samples: list[Sample], prompt: Prompt, temperature: float, limit: int, top: int = 0) -> None:
+        seed = int(samples[0].random.integers(2**62))
+        self._unsent.append(
+            draw := Draw(f"{self.team.rank}-{next(self._numbers)}", prompt, seed, temperature, limit, top)
+        )
+        self._wanted[draw.key] = draw, samples
 
     def _portable(self, prompt: Prompt) -> Prompt:
         """What the team's other ranks need of a prompt."""
@@ -144,23 +153,43 @@ class ExternalEngine(Engine):
         finished = {}
         for drawn in self._work([draw for part in draws for draw in part]):
             if drawn.key in self._wanted:
-                request, member = self._wanted.pop(drawn.key)
-                self._samples[request][member] = self._rollout(request, drawn)
-                if len(self._samples[request]) == len(request.seeds):
-                    finished[request] = [rollout for _, rollout in sorted(self._samples.pop(request).items())]
+                draw, samples = self._wanted.pop(drawn.key)
+                self._check(draw, drawn)
+                for sample in samples:
+                    self._extend(sample, draw, drawn)
+                request = samples[0].request
+                if all(sample.finish_reason for sample in self._samples[request]):
+                    finished[request] = [sample.rollout() for sample in self._samples.pop(request)]
         return finished
 
-    def _rollout(self, request: Request, drawn: Drawn) -> Rollout:
-        ours, theirs = request.prompt.ids, drawn.prompt_ids
+    def _extend(self, sample: Sample, draw: Draw, drawn: Drawn) -> None:
+        request, sampler = sample.request, self.sampler
+        if draw.alternatives:
+            likeliest = sorted(drawn.alternatives.items(), key=lambda item: -item[1])[: draw.alternatives]
+            token, logprob = sampler.draw_hot(dict(likeliest), sample.random)
+            sample.ids, sample.logprobs = [token], [logprob]
+            sample.finish_reason = sampler.finish_reason(sample.ids, request.limit)
+            if not sample.finish_reason:
+                limit = request.limit or self.config.max_new_tokens
+                self._ask([sample], extended(draw.prompt, [token]), request.temperature, limit - 1)
+            return
+        ids, logprobs = sample.ids + drawn.ids, sample.logprobs + drawn.logprobs
+        # The engine cannot see a stop string that begins in a token which it got as part of the prompt.
+        early = (n for n in range(1, min(len(ids), sampler.tail + 1)) if sampler.finish_reason(ids[:n], request.limit))
+        end = next(early, len(ids))
+        sample.ids, sample.logprobs = ids[:end], logprobs[:end]
+        sample.finish_reason = sampler.finish_reason(sample.ids, request.limit) or "length"
+
+    def _check(self, draw: Draw, drawn: Drawn) -> None:
+        ours, theirs = draw.prompt.ids, drawn.prompt_ids
         if ours != theirs:
             place = next(i for i, pair in enumerate(itertools.zip_longest(ours, theirs)) if pair[0] != pair[1])
             raise TrainingError(
                 f"{self.name} made {len(theirs)} tokens of a prompt that has {len(ours)} for the trainer, and they "
-                f"differ from token {place} on; use rollout.engine native. The prompt: {request.prompt.text!r:.200}"
+                f"differ from token {place} on; use rollout.engine native. The prompt: {draw.prompt.text!r:.200}"
             )
         if not np.isfinite(drawn.logprobs).all():
             raise TrainingError(f"{self.name}'s log-probs are not finite; if the model diverged, lower its rate")
-        return Rollout.sampled(drawn.ids, drawn.logprobs, self.sampler.finish_reason(drawn.ids) or "length")
 
     @abstractmethod
     def _start(self, folder: str, fraction: float) -> None:

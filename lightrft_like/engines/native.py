@@ -29,7 +29,7 @@ class NativeEngine(Engine):
         self.sampler = Sampler(config, pretrained)
         self._actor: Actor | None = None
         self._scheduler: Scheduler | None = None
-        self._token_bytes = 0
+        self._token_bytes = self._most = 0  # `_most`: the most samples that have been waiting at once
         self._waiting: deque[Request] = deque()
         self._unshared: deque[Request] = deque()
 
@@ -48,6 +48,7 @@ class NativeEngine(Engine):
                 yield
             finally:
                 self._actor = self._scheduler = None
+                self._most = 0
                 self._waiting.clear()
                 self._unshared.clear()
 
@@ -55,15 +56,16 @@ class NativeEngine(Engine):
         assert self._actor is not None, "the engine is asleep"
         packer = self._actor.backbone.packer
         for request in requests:
-            longest = len(request.prompt.ids) + self.config.max_new_tokens
+            longest = request.length + (request.limit or self.config.max_new_tokens)
             shared = packer.shared and packer.capped(longest) == longest
             (self._waiting if shared else self._unshared).append(request)
+        self._most = max(self._most, sum(len(request.seeds) for request in self._waiting))
 
     @torch.no_grad()
     def collect(self, expecting: bool = False) -> dict[Request, list[Rollout]] | None:
         assert self._actor is not None, "the engine is asleep"
         while self._waiting or self._scheduler:
-            self._scheduler = self._scheduler or self._make_scheduler(self._actor)
+            self._scheduler = self._scheduler or self._make_scheduler(self._actor, expecting)
             finished = self._scheduler.step(self._waiting)
             if not self._scheduler.residents and not (finished and self._waiting):
                 self._scheduler = None
@@ -74,10 +76,10 @@ class NativeEngine(Engine):
             return {request: generate_stock(self._actor, self.sampler, request)}
         return {} if expecting else None
 
-    def _make_scheduler(self, actor: Actor) -> Scheduler:
+    def _make_scheduler(self, actor: Actor, expecting: bool) -> Scheduler:
         self._token_bytes = self._token_bytes or bytes_per_token(actor)
         tokens, rows = self._cache_bytes() // self._token_bytes, actor.backbone.packer.capped(_MAX_SEQUENCES)
-        capacity = plan_capacity(self._waiting, self.config.max_new_tokens, tokens, rows)
+        capacity = plan_capacity(self._waiting, self.config.max_new_tokens, tokens, rows, self._most * expecting)
         return Scheduler(actor, self.sampler, capacity, self.strategy.token_budget(0))
 
     def _cache_bytes(self) -> int:

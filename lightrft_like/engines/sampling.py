@@ -36,7 +36,7 @@ class Sampler:
     def __init__(self, config: RolloutConfig, pretrained: Pretrained) -> None:
         self.config, self.pretrained = config, pretrained
         # A token is at least a byte, so a stop string that just ended lies within this many.
-        self._tail = max((len(stop.encode()) for stop in config.stop), default=0) + 1
+        self.tail = max((len(stop.encode()) for stop in config.stop), default=0) + 1
 
     def extend(self, samples: Sequence[Sample], logits: Tensor) -> None:
         """Add a token to each sample, from its row of fp32 `logits`.
@@ -54,10 +54,23 @@ class Sampler:
         chosen = logprobs.gather(1, tokens)[:, 0].tolist()
         if not np.isfinite(chosen).all():
             raise TrainingError("the model's logits are not finite; it has diverged, so lower optim.learning_rate")
-        for sample, token, logprob in zip(samples, tokens[:, 0].tolist(), chosen, strict=True):
+        for sample, token, logprob, row in zip(samples, tokens[:, 0].tolist(), chosen, logits, strict=True):
+            if sample.request.hot_start and not sample.ids:
+                values, ids = row.topk(min(self.config.first_token_top_k, len(row)))
+                token, logprob = self.draw_hot(dict(zip(ids.tolist(), values.tolist(), strict=True)), sample.random)
             sample.ids.append(token)
             sample.logprobs.append(logprob)
-            sample.finish_reason = self.finish_reason(sample.ids)
+            sample.finish_reason = self.finish_reason(sample.ids, sample.request.limit)
+
+    def draw_hot(self, logits: dict[int, float], random: np.random.Generator) -> tuple[int, float]:
+        """FIRE's first token, from the likeliest ones. It is never a placeholder, since it may join a prompt."""
+        ids = sorted(logits.keys() - self.pretrained.placeholder_ids)
+        hot = torch.tensor([logits[token] for token in ids], dtype=torch.float64) / (
+            self.config.first_token_temperature or 1
+        )
+        logprobs = hot.log_softmax(0)
+        index = random.choice(len(ids), p=logprobs.exp().numpy())
+        return ids[index], logprobs[index].item()
 
     def _draw(self, probabilities: Tensor, uniforms: list[float]) -> Tensor:
         """By the inverse CDF: one random number per token, and some 20 times faster than `torch.multinomial`."""
@@ -72,11 +85,11 @@ class Sampler:
         index = torch.searchsorted(cumulative, points, right=True).clamp_(max=cumulative.shape[1] - 1)
         return index if ids is None else ids.gather(1, index)
 
-    def finish_reason(self, ids: list[int]) -> str | None:
+    def finish_reason(self, ids: list[int], limit: int | None) -> str | None:
         if ids[-1] in self.pretrained.eos_ids:
             return "stop"
         if self.config.stop:
-            tail = self.pretrained.tokenizer.decode(ids[-self._tail :], clean_up_tokenization_spaces=False)
+            tail = self.pretrained.tokenizer.decode(ids[-self.tail :], clean_up_tokenization_spaces=False)
             if any(stop in tail for stop in self.config.stop):
                 return "stop"
-        return "length" if len(ids) >= self.config.max_new_tokens else None
+        return "length" if len(ids) >= (limit or self.config.max_new_tokens) else None

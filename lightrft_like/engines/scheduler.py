@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightrft_like.data.types import Prompt, Rollout
+from lightrft_like.data.types import Group, Prompt, Rollout, read_at_end
 from lightrft_like.engines.base import Request
 from lightrft_like.engines.cache import Cache, Capacity
 from lightrft_like.engines.sampling import Sample, Sampler
 from lightrft_like.models.actor import Actor
 from lightrft_like.models.attention import Call
-from lightrft_like.models.batching import unanswered
+from lightrft_like.models.batching import fed, rollouts_of
 
 
 @dataclass
@@ -27,19 +27,25 @@ class _Resident:
 
 def bytes_per_token(actor: Actor) -> int:
     calls: list[Call] = []
-    actor.backbone.prefill([unanswered(Prompt([0]))], calls.append)
+    actor.backbone.prefill([Group(Prompt([0]), [read_at_end([])])], calls.append)
     return sum(4 * call.key.numel() + call.value.nbytes for call in calls)
 
 
-def plan_capacity(requests: deque[Request], new_tokens: int, budget_tokens: int, max_sequences: int) -> Capacity:
-    """Room for all the requests if the budget allows, and always for one sequence."""
-    longest = max(len(request.prompt.ids) for request in requests)
-    group = max(len(request.seeds) for request in requests)
-    sequences = min(sum(len(request.seeds) for request in requests), max_sequences)
+def plan_capacity(
+    requests: deque[Request], new_tokens: int, budget_tokens: int, max_sequences: int, episodes: int = 0
+) -> Capacity:
+    """Room for all the requests if the budget allows, and always for one sequence.
+
+    `episodes` may each come back later as a request of its own, with a longer prompt.
+    """
+    longest = max(len(request.prompt.ids) + new_tokens if episodes else request.length for request in requests)
+    group = 1 if episodes else max(len(request.seeds) for request in requests)
+    sequences = min(max(episodes, sum(len(request.seeds) for request in requests)), max_sequences)
     # Twice the prompts that full groups would need, because a straggler keeps its prompt resident.
     affordable = budget_tokens * group // (2 * longest + group * new_tokens)
     sequences = max(1, min(sequences, affordable))
-    return Capacity(min(len(requests), max(1, 2 * sequences // group)), longest, sequences, new_tokens)
+    prompts = min(max(episodes, len(requests)), max(1, 2 * sequences // group))
+    return Capacity(prompts, max(longest, *(request.length for request in requests)), sequences, new_tokens)
 
 
 class Scheduler:
@@ -70,19 +76,26 @@ class Scheduler:
         while room > 0 and waiting and self._fits(waiting[0]) and (slot := next(free, None)) is not None:
             admitted[slot] = waiting.popleft()
             room -= len(admitted[slot].seeds)
-        groups = [unanswered(request.prompt, slot) for slot, request in admitted.items()]
-        for batch in self.actor.backbone.packer.pack(groups, self.prefill_tokens):
-            slots = [group.slot for group in batch]
-            writer = self.cache.writer(slots, [len(group.prompt.ids) for group in batch])
-            for slot, state, position in zip(slots, *self.actor.backbone.prefill(batch, writer), strict=True):
-                request = admitted[slot]
+        groups: dict[Prompt, Group] = {}
+        slots: dict[Rollout, int] = {}
+        for slot, request in admitted.items():
+            slots[rollout := read_at_end(request.begun)] = slot
+            groups.setdefault(request.prompt, Group(request.prompt, [])).rollouts.append(rollout)
+        for batch in self.actor.backbone.packer.pack(list(groups.values()), self.prefill_tokens):
+            writer = self.cache.writer(
+                [(len(g.prompt.ids), [(slots[r], len(fed(r))) for r in g.rollouts]) for g in batch]
+            )
+            for rollout, state, position in zip(
+                rollouts_of(batch), *self.actor.backbone.prefill(batch, writer), strict=True
+            ):
+                request = admitted[slots[rollout]]
                 samples = [Sample(request, member) for member in range(len(request.seeds))]
-                self.residents[request] = _Resident(slot, samples, state, position)
+                self.residents[request] = _Resident(slots[rollout], samples, state, position)
                 self.ready += samples
 
     def _fits(self, request: Request) -> bool:
         """One that was submitted after the cache was sized may have to wait for the next cache."""
-        return len(request.prompt.ids) <= self.capacity.prompt_tokens
+        return request.length <= self.capacity.prompt_tokens
 
     def _decode(self) -> Tensor:
         residents = [self.residents[sample.request] for sample in self.running]
@@ -90,7 +103,7 @@ class Scheduler:
         attend = self.cache.reader(
             [resident.slot for resident in residents],
             [sample.member for sample in self.running],
-            [len(sample.request.prompt.ids) for sample in self.running],
+            [sample.request.length for sample in self.running],
             ages,
         )
         ids = [sample.ids[-1] for sample in self.running]

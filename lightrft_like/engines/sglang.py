@@ -129,7 +129,7 @@ class SglangEngine(ExternalEngine):
 
     def _portable(self, prompt: Prompt) -> Prompt:
         if "video" in prompt.decoded:  # SGLang would pick and scale frames by its own rules
-            return Prompt(prompt.ids, media=prompt.media)
+            return Prompt(prompt.ids, prompt.text, media=prompt.media)
         return super()._portable(prompt)
 
     def _work(self, draws: list[Draw]) -> list[Drawn]:
@@ -148,7 +148,12 @@ class SglangEngine(ExternalEngine):
             "skip_special_tokens": False,
             "logit_bias": {str(token): _NEVER for token in self.unused_ids} or None,
         }
-        request = {"rid": draw.key, "input_ids": prompt.bare_ids or prompt.ids, "sampling_params": parameters}
+        request = {
+            "rid": draw.key,
+            "top_logprobs_num": draw.alternatives,
+            "input_ids": prompt.bare_ids or prompt.ids,
+            "sampling_params": parameters,
+        }
         if prompt.media:
             outputs = {"format": "processor_output", "input_ids": torch.tensor([prompt.ids]), **prompt.media}
             return request | {"image_data": [outputs]}

@@ -78,7 +78,9 @@ class Host:
         if facts["finish_reason"]["type"] not in ("stop", "length"):
             raise RuntimeError(f"it ended a sample with {facts['finish_reason']}")
         logprobs, ids, _ = zip(*facts["output_token_logprobs"], strict=True)
-        return request["rid"], list(output["prompt_token_ids"]), list(ids), list(logprobs)
+        likeliest = facts["output_top_logprobs"][0] if request["top_logprobs_num"] else ()
+        alternatives = {token: logprob for logprob, token, _ in likeliest}
+        return request["rid"], list(output["prompt_token_ids"]), list(ids), list(logprobs), alternatives
 
     def _flush(self) -> None:
         _checked(self.engine.loop.run_until_complete(self.manager.flush_cache(timeout_s=60)))

@@ -38,7 +38,9 @@ def _generate(actor: Actor, sampler: Sampler, samples: list[Sample]) -> None:
     # Not `num_return_sequences`: that repeats each clip in place, so samples of a two-clip prompt hear the wrong ones.
     inputs = {
         name: torch.cat([value] * len(samples)) if isinstance(value, Tensor) else value * len(samples)
-        for name, value in stock_inputs(samples[0].request.prompt, [], actor.backbone.device).items()
+        for name, value in stock_inputs(
+            samples[0].request.prompt, list(samples[0].request.begun), actor.backbone.device
+        ).items()
     }
     settings = GenerationConfig(do_sample=False, max_new_tokens=sampler.config.max_new_tokens, use_cache=True)
     # `generate` fills every setting that is left open from the checkpoint's own, so those are put aside.

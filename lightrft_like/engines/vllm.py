@@ -47,6 +47,7 @@ class VllmEngine(ExternalEngine):
             "generation_config": "vllm",
             # Its processed log-probs come after top-k and top-p. The raw ones serve then, at a temperature of 1.
             "logprobs_mode": "raw_logprobs" if config.truncates else "processed_logprobs",
+            "max_logprobs": config.first_token_top_k,
             "masked_token_ids": self.unused_ids or None,
             "max_model_len": self.length,
             "enable_sleep_mode": on_gpu,
@@ -128,7 +129,7 @@ class VllmEngine(ExternalEngine):
             stop_token_ids=sorted(self.pretrained.eos_ids),
             detokenize=bool(config.stop),
             skip_special_tokens=False,
-            logprobs=0,
+            logprobs=draw.alternatives,
             output_kind=self.vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
         )
 
@@ -138,7 +139,8 @@ def _drawn(output: Any) -> Drawn:
     if sample.finish_reason not in ("stop", "length"):
         raise TrainingError(f"vllm ended a sample with '{sample.finish_reason}'")
     logprobs = [choices[token].logprob for choices, token in zip(sample.logprobs, sample.token_ids, strict=True)]
-    return Drawn(output.request_id, list(output.prompt_token_ids), list(sample.token_ids), logprobs)
+    likeliest = {token: choice.logprob for token, choice in sample.logprobs[0].items()}
+    return Drawn(output.request_id, list(output.prompt_token_ids), list(sample.token_ids), logprobs, likeliest)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The replay buffer: one step's scored samples, dealt out as minibatches."""
+"""Cutting a step's scored samples into minibatches."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -13,17 +13,13 @@ def select(groups: Sequence[Group], keep: Callable[[Rollout], bool]) -> list[Gro
     return [group for group in chosen if group.rollouts]
 
 
-class ReplayBuffer:
-    def __init__(self, groups: Sequence[Group]) -> None:
-        self.groups = list(groups)
-
-    def minibatches(self, updates: int, epochs: int, seed: Sequence[int]) -> Iterator[list[Group]]:
-        """Equal to within one sample. Groups are shuffled whole, so that a minibatch still shares its prompts."""
-        random = np.random.default_rng(seed)
-        for _ in range(epochs):
-            order = random.permutation(len(self.groups)) if updates > 1 else range(len(self.groups))
-            rollouts = [rollout for index in order for rollout in self.groups[index].rollouts]
-            for update in range(updates):
-                members = set(rollouts[len(rollouts) * update // updates : len(rollouts) * (update + 1) // updates])
-                if members:
-                    yield select(self.groups, members.__contains__)
+def minibatches(groups: Sequence[Group], updates: int, epochs: int, seed: Sequence[int]) -> Iterator[list[Group]]:
+    """Equal to within one sample. Groups are shuffled whole, so that a minibatch still shares its prompts."""
+    random = np.random.default_rng(seed)
+    for _ in range(epochs):
+        order = random.permutation(len(groups)) if updates > 1 else range(len(groups))
+        rollouts = [rollout for index in order for rollout in groups[index].rollouts]
+        for update in range(updates):
+            members = set(rollouts[len(rollouts) * update // updates : len(rollouts) * (update + 1) // updates])
+            if members:
+                yield select(groups, members.__contains__)

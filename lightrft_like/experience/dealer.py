@@ -70,8 +70,10 @@ class Dealer:
         return self.world.sum({} if self.world.rank % self._team else values)
 
     @torch.no_grad()
-    def annotate(self, name: str, model: Runner, groups: Sequence[Group], run: Callable[[MicroBatch], Tensor]) -> None:
-        """Store `run`'s number for each trained token under `name`, in every rollout on every rank."""
+    def annotate(
+        self, names: Sequence[str], model: Runner, groups: Sequence[Group], run: Callable[[MicroBatch], Tensor]
+    ) -> None:
+        """Store `run`'s numbers, [trained tokens, names], in every rollout on every rank."""
         plan = self._plan(model.module.backbone.packer, groups)
         with model.active():
             outputs = [run(batch).cpu() for batch in self._own(plan)]
@@ -79,7 +81,7 @@ class Dealer:
             for batch, result in zip(batches, results, strict=False):
                 rollouts = rollouts_of(batch)
                 for rollout, part in zip(rollouts, result.split([r.trained for r in rollouts]), strict=True):
-                    rollout.arrays[name] = part
+                    rollout.arrays.update(zip(names, part.T, strict=True))
 
     def _plan(self, packer: Packer, groups: Sequence[Group], whole: bool = False) -> list[list[MicroBatch]]:
         """Per team. The largest piece goes first, to the team with the fewest tokens."""
@@ -91,8 +93,8 @@ class Dealer:
         hands: list[dict[Prompt, Group]] = [{} for _ in loads]
         for cost, piece in sorted(((packer.cost([piece]), piece) for piece in pieces), key=lambda item: -item[0]):
             team = loads.index(min(loads))
-            if piece.holder is not None and loads[piece.holder // self._team] <= loads[team] + _MOVE_COST * cost:
-                team = piece.holder // self._team
+            home = team if piece.holder is None else piece.holder // self._team % len(loads)  # ranks may have changed
+            team = home if loads[home] <= loads[team] + _MOVE_COST * cost else team
             loads[team] += cost
             # Pieces of one group that meet again share their prompt again.
             hands[team].setdefault(piece.prompt, replace(piece, rollouts=[])).rollouts += piece.rollouts

@@ -133,12 +133,14 @@ class Backbone(nn.Module):
         return Predictors(states[places[own]], layout.targets.to(device)[own], whole, imbalance)
 
     def prefill(self, batch: MicroBatch, observer: Callable[[Call], None]) -> tuple[Tensor, list[int]]:
-        """For groups of one empty response: each prompt's last state, and the position that follows it."""
+        """For rollouts that are read at their end: each one's last state, and the position that follows it."""
         layout = Layout.of(batch, shared=True)
         recorded = [self._record(group.prompt) for group in batch]
-        lengths = [len(group.prompt.ids) for group in batch]
         states, _ = self._run(self._inputs(layout, recorded, observer=observer))
-        return states[torch.tensor(lengths).cumsum(0) - 1], list(map(media.next_position, recorded, lengths))
+        starts = [media.next_position(own, len(group.prompt.ids)) for own, group in zip(recorded, batch, strict=True)]
+        return states[layout.predictors], [
+            at + len(fed(r)) for at, g in zip(starts, batch, strict=True) for r in g.rollouts
+        ]
 
     def decode(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """One token of each running sequence, side by side in one row."""

@@ -17,13 +17,9 @@ def fed(rollout: Rollout) -> list[int]:
     return rollout.tail[:-1]
 
 
-def unanswered(prompt: Prompt, slot: int = 0) -> Group:
-    """A group that runs its prompt and trains no token."""
-    return Group(prompt, [Rollout([], torch.zeros(0, dtype=torch.bool))], slot=slot)
-
-
 def filler(length: int = 2) -> Group:
-    return unanswered(Prompt([0] * length))
+    """A group that runs a prompt and trains no token."""
+    return Group(Prompt([0] * length), [Rollout([], torch.zeros(0, dtype=torch.bool))])
 
 
 def separated(groups: Sequence[Group]) -> list[Group]:

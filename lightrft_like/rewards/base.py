@@ -32,7 +32,9 @@ def group_of(example: Example, completions: Sequence[str | None], rendered: str 
 
 
 def reply_of(rollout: Rollout) -> list[Message]:
-    return [] if rollout.finish_reason == "absent" else [{"role": "assistant", "content": rollout.text}]
+    if rollout.finish_reason == "absent":
+        return []
+    return rollout.turns or [{"role": "assistant", "content": rollout.text}]
 
 
 class GroupReward(ABC):

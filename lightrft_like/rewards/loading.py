@@ -53,7 +53,9 @@ def _function(config: RewardConfig) -> RewardFunction:
     return import_function(name, "rewards")
 
 
-def resolve(entries: RewardLike | Sequence[RewardLike]) -> list[Reward]:
+def resolve(entries: RewardLike | Sequence[RewardLike], required: bool = True) -> list[Reward]:
+    if required and isinstance(entries, list | tuple) and not entries:
+        raise UserError(f"rewards: give at least one, such as {', '.join(BUILT_IN)} or file.py:function")
     rewards: list[Reward] = []
     for entry in entries if isinstance(entries, list | tuple) else [entries]:
         fields = dict(entry) if isinstance(entry, Mapping | RewardConfig) else {"name": entry}
@@ -72,6 +74,4 @@ def resolve(entries: RewardLike | Sequence[RewardLike]) -> list[Reward]:
         if any(reward.label == label for reward in rewards):
             label = f"{label}_{len(rewards) + 1}"
         rewards.append(Reward(label, function if callable(function) else _function(config), config))
-    if not rewards:
-        raise UserError(f"rewards: give at least one, such as {', '.join(BUILT_IN)} or file.py:function")
     return rewards

@@ -1,35 +1,46 @@
 """Calling the reward functions on a batch of groups, and checking what they return."""
 
-import asyncio
 import copy
 import inspect
 import math
-import threading
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
+
+import torch
 
 from lightrft_like.config import MediaConfig
 from lightrft_like.data.types import Example, Group, Rollout, RowError
 from lightrft_like.distributed import World
 from lightrft_like.errors import UserError
-from lightrft_like.rewards.base import GroupReward
+from lightrft_like.rewards.base import GroupReward, reply_of
+from lightrft_like.rewards.calling import awaited, call_with
 from lightrft_like.rewards.loading import BUILT_IN, Reward
 
-_SUPPLIED = {"prompts", "completions", "completion_ids", "rendered_prompts", "trainer_state", "log_metric", "log_extra"}
+_SUPPLIED = {
+    "prompts",
+    "completions",
+    "completion_ids",
+    "rendered_prompts",
+    "trainer_state",
+    "log_metric",
+    "log_extra",
+    "turns",
+}
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
 class Scorer:
-    def __init__(self, rewards: Sequence[Reward]) -> None:
-        self.rewards = rewards
+    def __init__(self, rewards: Sequence[Reward], with_environment: bool = False) -> None:
+        self.rewards, self.with_environment = rewards, with_environment
         self.columns: set[str] = set()
         self._parameters = {r.label: inspect.signature(r.function).parameters.values() for r in rewards}
-        self._loop: asyncio.AbstractEventLoop | None = None
         # With one reward that is built in, a row without a reference could never be scored.
-        self._needs_answer = all(r.function in BUILT_IN.values() and "answer" in self._required(r) for r in rewards)
+        self._needs_answer = not with_environment and all(
+            r.function in BUILT_IN.values() and "answer" in self._required(r) for r in rewards
+        )
 
     def load(self, world: World, media: MediaConfig, tokenizer: Any = None) -> None:
         """`tokenizer` is the policy's."""
@@ -43,7 +54,8 @@ class Scorer:
                 reward.function.close()
 
     def _required(self, reward: Reward) -> set[str]:
-        return {p.name for p in self._parameters[reward.label] if p.kind in _NAMED and p.default is p.empty} - _SUPPLIED
+        named = {p.name for p in self._parameters[reward.label] if p.kind in _NAMED and p.default is p.empty}
+        return named - _SUPPLIED - ({"environment_reward"} if self.with_environment else set())
 
     def check_row(self, example: Example) -> None:
         for reward in self.rewards:
@@ -85,16 +97,19 @@ class Scorer:
         results = [
             reward.function.score(groups, partial(_prefixed, metrics, reward.label))
             if isinstance(reward.function, GroupReward)
-            else self._call(reward, self._arguments(pairs) | supplied)
+            else call_with(reward.function, self._arguments(pairs) | supplied)
             for reward in self.rewards
         ]
         for _, rollout in pairs:
-            rollout.reward = None
-        for reward, result in zip(self.rewards, self._awaited(results), strict=True):
-            for (_, rollout), value in zip(pairs, _numbers(reward.label, result, len(pairs)), strict=True):
-                rollout.rewards[reward.label] = value
-                if value is not None:
-                    rollout.reward = (rollout.reward or 0.0) + reward.config.weight * value
+            rollout.reward = rollout.environment_reward
+            if self.with_environment:
+                rollout.rewards["environment"] = rollout.environment_reward
+        for reward, result in zip(self.rewards, awaited(results), strict=True):
+            for (_, rollout), value in zip(pairs, _listed(reward.label, result, len(pairs)), strict=True):
+                _add(rollout, reward, value)
+        for _, rollout in pairs:
+            if rollout.finish_reason == "timeout":  # the environment's fault, not the policy's
+                rollout.reward = None
         return metrics
 
     def _arguments(self, pairs: list[tuple[Group, Rollout]]) -> dict[str, Any]:
@@ -104,47 +119,44 @@ class Scorer:
             **{name: [example.columns.get(name) for example in examples] for name in self.columns},
             "prompts": [copy.copy(example.prompt) for example in examples],
             "rendered_prompts": [group.prompt.text for group, _ in pairs],
+            "turns": [copy.deepcopy(reply_of(rollout)) for _, rollout in pairs],
+            **({"environment_reward": [r.environment_reward for _, r in pairs]} if self.with_environment else {}),
             "completion_ids": [list(rollout.ids) for _, rollout in pairs],
             "completions": [
-                rollout.text if isinstance(example.prompt, str) else [{"role": "assistant", "content": rollout.text}]
+                rollout.text if isinstance(example.prompt, str) else copy.deepcopy(reply_of(rollout))
                 for example, (_, rollout) in zip(examples, pairs, strict=True)
             ],
         }
-
-    def _call(self, reward: Reward, arguments: dict[str, Any]) -> Any:
-        parameters = self._parameters[reward.label]
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-            arguments = {p.name: arguments[p.name] for p in parameters if p.name in arguments}
-        return reward.function(**arguments)
-
-    def _awaited(self, results: list[Any]) -> list[Any]:
-        """Async rewards run together, on one lasting loop: their clients bind to it, and a notebook has its own."""
-        if not any(map(inspect.isawaitable, results)):
-            return results
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            threading.Thread(target=self._loop.run_forever, name="async-rewards", daemon=True).start()
-
-        async def gather() -> list[Any]:
-            return await asyncio.gather(*(r if inspect.isawaitable(r) else asyncio.sleep(0, r) for r in results))
-
-        return asyncio.run_coroutine_threadsafe(gather(), self._loop).result()
 
 
 def _prefixed(metrics: dict[str, list[float]], label: str, name: str, value: float) -> None:
     metrics[f"{label}_{name}"].append(float(value))
 
 
-def _numbers(label: str, result: Any, count: int) -> list[float | None]:
-    """NaN counts as unscored, like None."""
-    try:
-        if isinstance(result, str | dict):
-            raise TypeError
-        values = [None if value is None else float(value) for value in result]
-    except (TypeError, ValueError):
-        raise UserError(f"rewards: '{label}' must return a number or None per completion, not {result!r:.80}") from None
-    if len(values) != count:
+def _listed(label: str, result: Any, count: int) -> list[Any]:
+    if isinstance(result, str | dict) or not isinstance(result, Iterable) or getattr(result, "ndim", 1) == 0:
+        raise UserError(f"rewards: '{label}' must return a number or None per completion, not {result!r:.80}")
+    if len(values := list(result)) != count:
         raise UserError(f"rewards: '{label}' returned {len(values)} values for {count} completions")
-    if any(value is not None and math.isinf(value) for value in values):
+    return values
+
+
+def _add(rollout: Rollout, reward: Reward, value: Any) -> None:
+    """A value is a number, or a number for each token. NaN counts as unscored, like None."""
+    label, weight = reward.label, reward.config.weight
+    try:
+        numbers = torch.as_tensor(math.nan if value is None else value, dtype=torch.float64).detach().cpu()
+    except (TypeError, ValueError, RuntimeError):
+        raise UserError(f"rewards: '{label}' must return a number or None per completion, not {value!r:.80}") from None
+    if numbers.isinf().any():
         raise UserError(f"rewards: '{label}' returned an infinite value")
-    return [None if value is None or math.isnan(value) else value for value in values]
+    if numbers.numel() != 1 and numbers.shape != (len(rollout.ids),):
+        raise UserError(f"rewards: '{label}' returned {numbers.numel()} numbers for {len(rollout.ids)} completion_ids")
+    total = numbers.sum().item()
+    rollout.rewards[label] = None if math.isnan(total) else total
+    if math.isnan(total):
+        return
+    rollout.reward = (rollout.reward or 0.0) + weight * total
+    if numbers.numel() > 1 and rollout.trained:  # what an observation earns goes to the token that led to it
+        earned = torch.zeros(rollout.trained).index_add_(0, rollout.mask.cumsum(0) - 1, weight * numbers.float())
+        rollout.arrays["token_rewards"] = rollout.arrays.get("token_rewards", 0) + earned

@@ -36,6 +36,13 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
     return state
 
 
+def read_experience(checkpoint: Path) -> Any:
+    try:
+        return json.loads((checkpoint / "experience.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{checkpoint}: damaged ({error}); remove it to resume from an earlier checkpoint") from None
+
+
 @contextmanager
 def _quiet() -> Iterator[None]:
     with warnings.catch_warnings():
@@ -79,7 +86,7 @@ class Checkpoints:
     def latest(self) -> Path | None:
         return self.world.on_main(lambda: next(reversed(list_checkpoints(self.folder)), None))
 
-    def save(self, state: Mapping[str, Any], parts: Mapping[str, Saved]) -> None:
+    def save(self, state: Mapping[str, Any], parts: Mapping[str, Saved], experience: Any = None) -> None:
         target = self._path(state["step"])
         try:
             with _quiet():
@@ -90,6 +97,8 @@ class Checkpoints:
 
         def finish() -> None:
             _write_state(files.partial(target), state)
+            if experience is not None:
+                files.write_text(files.partial(target) / "experience.json", json.dumps(experience))
             files.publish(target)
             self._prune(state)
 

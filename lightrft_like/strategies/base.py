@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from lightrft_like.config import OptimConfig, StrategyConfig
 from lightrft_like.distributed import SequenceGroup, World
 from lightrft_like.strategies import optimizers
+from lightrft_like.strategies.placement import local_of, part_of
 
 State = dict[str, Any]
 
@@ -54,6 +56,7 @@ class Runner:
     def __init__(self, module: Any, strategy: Strategy, root: Callable[..., Any] | None = None) -> None:
         """`root` is the Shell of a sharded model, or what wraps that."""
         self.module, self.strategy, self.root = module, strategy, root
+        self._by_name = {stored_name(name): parameter for name, parameter in module.named_parameters()}
         module.backbone.spread_over(strategy.sequence)
 
     def __call__(self, *args: Any) -> Any:
@@ -71,6 +74,11 @@ class Runner:
     def whole(self, names: Collection[str] | None = None) -> Iterator[Any]:
         """The model with its current weights, or just those named, on this rank, for use without collectives."""
         yield self.module
+
+    def assign(self, name: str, whole: Tensor) -> None:
+        """Set a parameter that does not train, by its stored name."""
+        parameter = self._by_name[name]
+        local_of(parameter).copy_(part_of(parameter, whole, self.strategy.world))
 
 
 class Learner(Runner, ABC):
@@ -98,8 +106,14 @@ class Learner(Runner, ABC):
     def _apply(self) -> float: ...
 
     @abstractmethod
-    def tensors(self, moment: str | None = None) -> dict[str, Tensor]:
+    def tensors(self, moment: str | None = None, prefix: str = "") -> dict[str, Tensor]:
         """This rank's part of the fp32 weights, or of one Adam moment, as torch.distributed.checkpoint takes it."""
+
+    def joined(self, tensors: dict[str, Tensor], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+        """From all ranks' parts, as `tensors` gives them, each whole tensor in turn."""
+        for name, part in tensors.items():
+            moved = part.to(self.strategy.world.device)
+            yield name, moved.full_tensor() if isinstance(moved, DTensor) else moved
 
     def state(self) -> State:
         state: State = {"model": self.tensors(), "updates": optimizers.count_updates(self.optimizer)}
@@ -114,9 +128,9 @@ class Learner(Runner, ABC):
         read(state)
         optimizers.set_updates(self.optimizer, int(state["updates"]))
 
-    @abstractmethod
     def local_weights(self) -> list[Tensor]:
         """The tensors on this rank from which the next forward pass takes the trained weights."""
+        return [local_of(parameter) for parameter in self.parameters.values()]
 
 
 class InitialWeights(Runner):
@@ -136,6 +150,10 @@ class InitialWeights(Runner):
             yield
         finally:
             self._swap()
+
+    def assign(self, name: str, whole: Tensor) -> None:
+        aside = self._aside[list(self._actor.parameters).index(name)]
+        aside.copy_(part_of(self._actor.parameters[name], whole, self.strategy.world))
 
     def _swap(self) -> None:
         for index, weight in enumerate(self._actor.local_weights()):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightrft_like.config import OptimConfig
 from lightrft_like.strategies import optimizers
 from lightrft_like.strategies.base import Learner, Runner, Strategy
-from lightrft_like.strategies.placement import place
+from lightrft_like.strategies.placement import local_of, place
 
 
 class Replicated(Strategy):
@@ -54,7 +54,7 @@ class TorchLearner(Learner):
         self, module: nn.Module, strategy: Strategy, config: OptimConfig, root: Callable[..., Any] | None = None
     ) -> None:
         super().__init__(module, strategy, config, root)
-        self._locals = {name: self._local(parameter) for name, parameter in self.parameters.items()}
+        self._locals = {name: local_of(parameter) for name, parameter in self.parameters.items()}
         held = [(local, self.parameters[name].ndim > 1) for name, local in self._locals.items() if local.numel()]
         self.optimizer = optimizers.make_optimizer(held, config)
         # Optimizers make their state at the first update, which a critic's warm-up or a resume comes before.
@@ -64,9 +64,6 @@ class TorchLearner(Learner):
         self.optimizer.step()
         self.optimizer.zero_grad()
         optimizers.set_updates(self.optimizer, 0)
-
-    def _local(self, tensor: Tensor) -> Tensor:
-        return tensor.detach()
 
     def _whole(self, local: Tensor, parameter: Any) -> Tensor:
         return local
@@ -82,9 +79,9 @@ class TorchLearner(Learner):
         gradients = []
         for name, parameter in self.parameters.items():
             local = self._locals[name]
-            local.data = self._local(parameter)  # FSDP moves its shards when it first runs
+            local.data = local_of(parameter)  # FSDP moves its shards when it first runs
             # A parameter that this update did not reach has a gradient of zero, on any number of ranks.
-            gradients.append(torch.zeros_like(local) if parameter.grad is None else self._local(parameter.grad))
+            gradients.append(torch.zeros_like(local) if parameter.grad is None else local_of(parameter.grad))
             local.grad, parameter.grad = gradients[-1], None
         norm = self._norm(gradients)
         if math.isfinite(norm):
@@ -94,14 +91,13 @@ class TorchLearner(Learner):
         self.optimizer.zero_grad()
         return float(norm)
 
-    def tensors(self, moment: str | None = None) -> dict[str, Tensor]:
+    def tensors(self, moment: str | None = None, prefix: str = "") -> dict[str, Tensor]:
         tensors = {}
         for name, parameter in self.parameters.items():
-            local = self._local(parameter)
+            if not name.startswith(prefix):
+                continue
+            local = local_of(parameter)
             if moment and local.numel():
                 local = self.optimizer.state[self._locals[name]][moment]
             tensors[name] = self._whole(local, parameter)
         return tensors
-
-    def local_weights(self) -> list[Tensor]:
-        return [self._local(parameter) for parameter in self.parameters.values()]

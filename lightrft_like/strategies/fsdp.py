@@ -71,9 +71,6 @@ class _ShardedLearner(TorchLearner):
         super().__init__(module, strategy, config, shell)
         self._twin = twin
 
-    def _local(self, tensor: Any) -> Tensor:
-        return tensor.detach().to_local()
-
     def _whole(self, local: Tensor, parameter: Any) -> Tensor:
         # `from_local` would copy an offloaded shard to the mesh's device, and a checkpoint is read in place.
         return DTensor(local, parameter._spec, requires_grad=False)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lightrft_like.distributed import World
 from lightrft_like.errors import UserError
@@ -36,6 +37,22 @@ def place(modules: Iterable[nn.Module], world: World, dtype: torch.dtype | None 
                 setattr(module, name, placed[old])
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, from_rank(0, buffer, world))
+
+
+def local_of(parameter: Any) -> Tensor:
+    """This rank's part of a parameter, whichever back end has sharded it."""
+    held: Any = getattr(parameter, "ds_tensor", parameter).detach()
+    return held.to_local() if isinstance(held, DTensor) else held
+
+
+def part_of(parameter: Any, whole: Tensor, world: World) -> Tensor:
+    """What `local_of` would be if the parameter had the value `whole`."""
+    if isinstance(parameter, DTensor):
+        return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None).to_local()
+    if hasattr(parameter, "ds_tensor"):
+        size = parameter.ds_tensor.ds_numel
+        return nn.functional.pad(whole.flatten(), (0, size * world.size - whole.numel())).view(-1, size)[world.rank]
+    return whole
 
 
 def memory_of(device: torch.device) -> tuple[int, int]:

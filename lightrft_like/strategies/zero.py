@@ -17,7 +17,7 @@ from lightrft_like.models.batching import filler
 from lightrft_like.strategies import optimizers
 from lightrft_like.strategies.base import Learner, State, stored_name
 from lightrft_like.strategies.fsdp import FullySharded
-from lightrft_like.strategies.placement import Twin, from_rank, place
+from lightrft_like.strategies.placement import Twin, from_rank, part_of, place
 from lightrft_like.strategies.shell import Shell, split_units
 
 
@@ -143,9 +143,11 @@ class _ZeroLearner(Learner):
         """In a checkpoint each rank holds some of the parameters, whole."""
         return index % self.world.size
 
-    def tensors(self, moment: str | None = None) -> dict[str, Tensor]:
+    def tensors(self, moment: str | None = None, prefix: str = "") -> dict[str, Tensor]:
         tensors, utils = {}, self.deepspeed.utils
         for index, (name, parameter) in enumerate(self.parameters.items()):
+            if not name.startswith(prefix):
+                continue
             whole = (
                 utils.safe_get_full_optimizer_state(parameter, moment)
                 if moment
@@ -155,10 +157,15 @@ class _ZeroLearner(Learner):
                 tensors[name] = whole.detach().to("cpu", copy=True)
         return tensors
 
+    def joined(self, tensors: dict[str, Tensor], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+        for index, (name, shape) in enumerate(self._shapes.items()):
+            if name.startswith(prefix):
+                yield name, from_rank(self._owner(index), tensors.get(name, shape), self.world)
+
     def load_state(self, read: Callable[[State], None]) -> None:
         def spread(tensors: dict[str, Tensor], moment: str | None) -> None:
-            for index, (name, shape) in enumerate(self._shapes.items()):
-                self._set(name, moment, from_rank(self._owner(index), tensors.get(name, shape), self.world))
+            for name, whole in self.joined(tensors):
+                self._set(name, moment, whole)
 
         def read_and_spread(state: State) -> None:
             weights = {"model": state.pop("model")}
@@ -175,9 +182,7 @@ class _ZeroLearner(Learner):
         parameter: Any = self.parameters[name]
         scope, arguments = "full", [parameter, whole]
         if self._partitioned:  # its setter for whole tensors fails unless the ranks divide the size
-            size = parameter.ds_tensor.ds_numel
-            padded = nn.functional.pad(whole.flatten(), (0, size * self.world.size - whole.numel()))
-            scope, arguments = "local", [parameter, padded.view(-1, size)[self.world.rank]]
+            scope, arguments = "local", [parameter, part_of(parameter, whole, self.world)]
         if moment:
             getattr(self.deepspeed.utils, f"safe_set_{scope}_optimizer_state")(*arguments, moment)
         else:
@@ -185,7 +190,7 @@ class _ZeroLearner(Learner):
 
     def local_weights(self) -> list[Tensor]:
         self.engine.empty_partition_cache()  # a prefetched copy would miss any change
-        return [getattr(parameter, "ds_tensor", parameter).detach() for parameter in self.parameters.values()]
+        return super().local_weights()
 
     @contextmanager
     def whole(self, names: Collection[str] | None = None) -> Iterator[Any]:

@@ -1,27 +1,27 @@
 """What every trainer is built from, and the interface that the loop drives."""
 
-import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from lightrft_like.config import Config
-from lightrft_like.data.dataset import Dataset, InvalidRow, load_ahead
+from lightrft_like.data.dataset import Dataset
+from lightrft_like.data.feed import Feed
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.survey import Survey
-from lightrft_like.data.types import Example, Group
+from lightrft_like.data.types import Example
 from lightrft_like.distributed import World
 from lightrft_like.errors import TrainingError
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.runs.folder import Record
-from lightrft_like.strategies import InitialWeights, Learner, Runner, Strategy
+from lightrft_like.strategies import InitialWeights, Learner, MovingAverage, Runner, Strategy
 
-log = logging.getLogger(__name__)
 _SMALLER_PASS = (
     "lower strategy.max_tokens_per_batch, set model.gradient_checkpointing, or shard with strategy.name fsdp"
 )
@@ -44,6 +44,7 @@ class Job:
     pretrained: Pretrained
     train: Dataset
     eval: Dataset
+    mixed: Dataset
     last_step: int = 0
     seconds: dict[str, float] = field(default_factory=dict)  # of the current step's phases
 
@@ -62,26 +63,15 @@ class Job:
             torch.cuda.synchronize()
         self.seconds[f"{name}_seconds"] = self.seconds.get(f"{name}_seconds", 0.0) + time.perf_counter() - start
 
-    def groups(self, dataset: Dataset, batches: Iterator[Sequence[int]]) -> Iterator[tuple[list[Group], list[str]]]:
-        """This rank's share of each batch of rows, and the complaints of all ranks about rows that were dropped."""
-        rank, size = self.world.rank, self.world.size
-        shares = ([(row, slot) for slot, row in enumerate(rows) if slot % size == rank] for rows in batches)
-        for loaded in load_ahead(dataset, shares):
-            errors = self.world.concatenate([str(item) for item in loaded if isinstance(item, InvalidRow)])
-            if errors and not dataset.config.drop_invalid:
-                raise InvalidRow(f"{errors[0]}\nReplace the file or set data.drop_invalid, and the run resumes.")
-            for error in errors:
-                log.warning("Dropped %s", error)
-            yield [item for item in loaded if isinstance(item, Group)], errors
-
 
 class Trainer(ABC):
     rows_per_step: int
-    learners: dict[str, Learner]  # all that a checkpoint holds; "actor" is the result
+    learners: dict[str, Learner]  # "actor" is the result
 
     def __init__(self, job: Job) -> None:
         self.job = job
         self.state: dict[str, Any] = {}  # small values that a resume needs, as JSON
+        self.averages: dict[str, MovingAverage] = {}  # a checkpoint holds these and the learners
 
     def check_row(self, example: Example) -> None:  # noqa: B027 - optional
         """Raise RowError if this trainer cannot use the row."""
@@ -101,12 +91,18 @@ class Trainer(ABC):
             else job.strategy.frozen(models.actor())
         )
 
+    def experience(self) -> Any:  # noqa: B027 - optional
+        """What a resume needs beside `state`, as JSON. Only a step that is sure to finish may change it."""
+
+    def restore(self, checkpoint: Path) -> None:  # noqa: B027 - optional
+        """Take up the `experience` of a checkpoint."""
+
     def close(self) -> None:  # noqa: B027 - optional
         """End whatever `load` started."""
 
     @abstractmethod
-    def step(self, step: int, groups: list[Group]) -> tuple[Record, list[Record]]:
-        """Train on this rank's groups. Returns the step's metrics, and this rank's trajectories."""
+    def step(self, step: int, feed: Feed) -> tuple[Record, list[Record]]:
+        """Train on rows from the feed. Returns the step's metrics, and this rank's trajectories."""
 
     @abstractmethod
     def evaluate(self, step: int, rows: Sequence[int]) -> Record: ...

@@ -4,17 +4,16 @@ import copy
 import logging
 import math
 import time
-from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from lightrft_like.data.dataset import InvalidRow
-from lightrft_like.data.order import Order
+from lightrft_like.data.feed import Feed
 from lightrft_like.data.survey import survey
-from lightrft_like.data.types import Group
-from lightrft_like.errors import Interrupted, TrainingError, UserError
+from lightrft_like.errors import Exhausted, Interrupted, TrainingError, UserError
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.runs.checkpoints import Checkpoints, Saved, read_state
 from lightrft_like.runs.export import export_checkpoint
@@ -36,15 +35,15 @@ class Loop:
         self.settings, self.world = config.run, job.world
         self.checkpoints = Checkpoints(folder.checkpoints, config.run.keep_checkpoints, job.world)
         surveys = {data.role: survey(data, job.world, trainer.check_row) for data in (job.train, job.eval) if data}
+        if job.mixed:
+            surveys["mixed"] = survey(job.mixed, job.world, lambda example: None)
         for role, found in surveys.items():
             trainer.check_data(role, found)
         self.survey = surveys["train"]
         self.fingerprints = {role: found.fingerprint for role, found in surveys.items()}
         self.eval_rows = np.concatenate(surveys["eval"].rows)[: config.data.max_eval_rows].tolist() if job.eval else []
-        weights = [source.weight for source in job.train.sources if source.weight]
-        self.order = Order(self.survey.rows, weights, config.run.seed, config.data.shuffle)
-        job.last_step = config.run.max_steps or math.ceil(self.order.size / trainer.rows_per_step)
-        self.average: MovingAverage | None = None
+        self.feed = Feed(job.train, self.survey, job.world, config.run.seed, one_pass=not config.run.max_steps)
+        job.last_step = config.run.max_steps or math.ceil(self.feed.order.size / trainer.rows_per_step)
         # As of the last whole step: a step that is abandoned leaves no trace here.
         self.state: dict[str, Any] = {
             "step": 0,
@@ -60,14 +59,14 @@ class Loop:
         job, world, state = self.job, self.world, self.state
         self._start()
         display = Display(state["step"], job.last_step, world.is_main)
-        batches = job.groups(job.train, (self.order.take(*span) for span in self._spans()))
-        with display.bar, world.stop.listen():
+        self.feed.position, self.feed.dropped = state["position"], state["dropped_rows"]
+        with display.bar, world.stop.listen(), closing(self.feed):
             try:
                 self._conclude(display)
-                for _, position in self._spans():
-                    self._step(position, batches)
+                while state["step"] < job.last_step:
+                    self._step()
                     self._conclude(display)
-            except (Interrupted, InvalidRow):  # all ranks raise these together, with no update half made
+            except (Interrupted, InvalidRow, Exhausted):  # all ranks raise these together, with no update half made
                 self._save()
                 log.warning("Stopped after step %d. The same command resumes from there.", state["step"])
                 raise
@@ -89,38 +88,30 @@ class Loop:
         with job.phase("load"):
             self.trainer.load(ModelLoader(job.config.model, job.pretrained, self.survey.samples, self.world))
             if decay := job.config.optim.ema_decay:
-                self.average = MovingAverage(self.trainer.learners["actor"], decay)
+                self.trainer.averages["ema"] = MovingAverage(self.trainer.learners["actor"], decay)
         if checkpoint:
             log.info("Resuming from %s.", checkpoint)
             self.checkpoints.load(checkpoint, self._parts())
             self.state.update({key: stored[key] for key in self.state})
             self.trainer.state = copy.deepcopy(stored["trainer"])
+            self.trainer.restore(checkpoint)
         self._saved_step = self.state["step"]
         self.world.on_main(lambda: self.folder.begin(job.config, self.state["step"], self.state["unlogged"] is None))
 
     def _parts(self) -> dict[str, Saved]:
-        return {**self.trainer.learners, **({"ema": self.average} if self.average else {})}
+        return {**self.trainer.learners, **self.trainer.averages}
 
-    def _spans(self) -> Iterator[tuple[int, int]]:
-        """Where in the order each remaining step begins and ends. A single pass ends with a short step."""
-        size, first = self.trainer.rows_per_step, self.state["position"]
-        end = first + (self.job.last_step - self.state["step"]) * size
-        end = end if self.settings.max_steps else min(end, self.order.size)
-        return ((start, min(start + size, end)) for start in range(first, end, size))
-
-    def _step(self, position: int, batches: Iterator[tuple[list[Group], list[str]]]) -> None:
+    def _step(self) -> None:
         job, state, step, start = self.job, self.state, self.state["step"] + 1, time.perf_counter()
         job.seconds = {}
-        with job.phase("data"):
-            groups, dropped = next(batches)
         try:
-            record, trajectories = self.trainer.step(step, groups)
+            record, trajectories = self.trainer.step(step, self.feed)
         except Exception:
             if self.world.size == 1 and not self.world.stop.deferred:  # with more ranks, they could not agree to save
                 self._save()
             raise
-        if self.average:
-            self.average.update()
+        if average := self.trainer.averages.get("ema"):
+            average.update()
         if self.settings.save_trajectories and (trajectories := self.world.concatenate(trajectories)):
             trajectories.sort(key=lambda trajectory: trajectory["group"])
             self.world.on_main(lambda: self.folder.add_trajectories(step, trajectories))
@@ -132,11 +123,11 @@ class Loop:
             )
         if not finite:
             log.warning("Step %d skipped an update, because its gradient was not finite.", step)
-        state["dropped_rows"] += len(dropped)
+        state["dropped_rows"] = self.feed.dropped
         seconds = time.perf_counter() - start
         speed = {"step_seconds": seconds, "tokens_per_second": record["completion_tokens"] / seconds, **job.seconds}
         record = {"step": step, **record, "dropped_rows": state["dropped_rows"], **speed}
-        state.update(step=step, position=position, unlogged=record, trainer=copy.deepcopy(self.trainer.state))
+        state.update(step=step, position=self.feed.position, unlogged=record, trainer=copy.deepcopy(self.trainer.state))
         self.world.stop.deferred = False
 
     def _conclude(self, display: Display) -> None:
@@ -169,7 +160,7 @@ class Loop:
         facts = {"command": job.command, "data_fingerprints": self.fingerprints, "layout": job.strategy.layout}
         whole = {**state, **facts, "config": job.config.model_dump(mode="json")}
         if state["step"] > self._saved_step:
-            self.checkpoints.save(whole, self._parts())
+            self.checkpoints.save(whole, self._parts(), self.trainer.experience() if self.world.is_main else None)
             self._saved_step = state["step"]
         elif state["step"]:  # resumed in the middle of this step's evaluation, or with nothing left to do
             self.checkpoints.restate(whole)
@@ -180,6 +171,6 @@ class Loop:
         assert checkpoint is not None
         export = partial(export_checkpoint, checkpoint, self.job.config, self.job.command)
         self.world.on_main(lambda: export("actor", folder.model, folder.path / "adapter"))
-        if self.average:
+        if "ema" in self.trainer.averages:
             self.world.on_main(lambda: export("ema", folder.path / "model-ema", None))
         log.info("Done. The model is in %s, and its curves in %s.", folder.model, folder.path / "report.html")

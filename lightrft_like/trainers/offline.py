@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from lightrft_like.algorithms.schedule import rate_factor
+from lightrft_like.data.feed import Feed, batches_of
 from lightrft_like.data.types import Group
 from lightrft_like.experience.dealer import Dealer
 from lightrft_like.runs.folder import Record
@@ -24,9 +25,11 @@ class OfflineTrainer(Trainer):
         super().__init__(job)
         self.rows_per_step = job.config.data.rows_per_step
 
-    def step(self, step: int, groups: list[Group]) -> tuple[Record, list[Record]]:
+    def step(self, step: int, feed: Feed) -> tuple[Record, list[Record]]:
         job, optim = self.job, self.job.config.optim
         rate = optim.learning_rate * rate_factor(step, job.last_step, optim)
+        with job.phase("data"):
+            groups = feed.take(self.rows_per_step)
         with job.phase("update"):
             dealer = Dealer(job.strategy, job.train)
             sums = self.run(dealer, dealer.share(groups))
@@ -38,7 +41,7 @@ class OfflineTrainer(Trainer):
     def evaluate(self, step: int, rows: Sequence[int]) -> Record:
         job, size, dealer = self.job, self.rows_per_step, Dealer(self.job.strategy, self.job.eval)
         sums: Counter[str] = Counter()
-        for groups, _ in job.groups(job.eval, (rows[start : start + size] for start in range(0, len(rows), size))):
+        for groups in batches_of(job.eval, rows, size, job.world):
             sums.update(self.run(dealer, dealer.share(groups)))
         return {f"eval/{name}": value for name, value in self.metrics(sums).items()}
 

@@ -1,129 +1,156 @@
 """Online RL for every preset: sample, score, assign credit, update."""
 
 import logging
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
 
 from lightrft_like.algorithms.kl import next_kl_coef
 from lightrft_like.algorithms.schedule import rate_factor
+from lightrft_like.algorithms.shaping import Moments
+from lightrft_like.data.feed import Feed
 from lightrft_like.data.survey import Survey
-from lightrft_like.data.types import Example, Group, Prompt
-from lightrft_like.engines.choice import make_engine
-from lightrft_like.experience.buffer import ReplayBuffer
-from lightrft_like.experience.credit import assign_credit
+from lightrft_like.data.types import Example, Group
+from lightrft_like.experience.buffer import minibatches
+from lightrft_like.experience.credit import Credit, mark_high_entropy
 from lightrft_like.experience.dealer import Dealer
-from lightrft_like.experience.maker import ExperienceMaker
+from lightrft_like.experience.memory import Memory, afresh
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.rewards.loading import Reward
-from lightrft_like.rewards.scorer import Scorer
+from lightrft_like.runs.checkpoints import read_experience
 from lightrft_like.runs.folder import Record
-from lightrft_like.strategies import Runner
+from lightrft_like.strategies import MovingAverage, Runner
 from lightrft_like.trainers import summaries
+from lightrft_like.trainers.collecting import Collector
 from lightrft_like.trainers.job import Job, Trainer
+from lightrft_like.trainers.sft import supervise
 from lightrft_like.trainers.updates import Updater
 
 log = logging.getLogger(__name__)
-_EVAL_ROWS_PER_RANK = 64  # at a time, which bounds the media in memory
 
 
 class OnlineTrainer(Trainer):
-    def __init__(self, job: Job, rewards: Sequence[Reward]) -> None:
+    def __init__(
+        self, job: Job, rewards: Sequence[Reward], tools: Sequence[Callable[..., Any]], environment: Any
+    ) -> None:
         super().__init__(job)
         config = job.config
         self.algorithm, self.optim, self.rollout = config.algorithm, config.optim, config.rollout
         self.rows_per_step = config.rollout.prompts_per_step
-        self.scorer = Scorer(rewards)
-        self.engine = make_engine(
-            config.rollout, job.pretrained, job.strategy, job.train.limit, config.model.load_in_4bit
-        )
-        self.maker = ExperienceMaker(config.rollout, self.engine, job.pretrained, config.run.seed)
-        self.dealer = Dealer(job.strategy, job.train)
-        self.updater = Updater(
-            config.algorithm, config.rollout, config.optim.aux_loss_coef, self.dealer, self.engine.suspects
-        )
+        self.collector, self.memory = Collector(job, rewards, tools, environment), Memory()
+        self.dealer, self.credit = self.collector.dealer, Credit(config.algorithm, config.rollout.max_new_tokens)
+        suspects = self.collector.engine.suspects
+        self.updater = Updater(config.algorithm, config.rollout, config.optim.aux_loss_coef, self.dealer, suspects)
+        self.mixed: Feed | None = None
         self.state = {"kl_coef": config.algorithm.kl_coef, "unscored_steps": 0, "constant_steps": {}}
+        self.state |= {"reward_moments": Moments(), "mixed_position": 0}
         if config.rollout.truncates:
             log.warning("With top_k or top_p, samples come from a narrower distribution than the one being trained.")
 
     def check_row(self, example: Example) -> None:
-        self.scorer.check_row(example)
+        self.collector.scorer.check_row(example)
 
     def check_data(self, role: str, survey: Survey) -> None:
-        self.scorer.check_columns(survey.columns, role)
+        if role == "mixed":
+            self.mixed = Feed(self.job.mixed, survey, self.job.world, self.job.config.run.seed)
+        else:
+            self.collector.scorer.check_columns(survey.columns, role)
 
     def load(self, models: ModelLoader) -> None:
-        strategy = self.job.strategy
-        self.learners = {"actor": strategy.learner(models.actor(strategy.dtype), self.optim)}
-        if self.algorithm.has_critic:
+        strategy, algorithm = self.job.strategy, self.algorithm
+        self.learners = {"actor": (actor := strategy.learner(models.actor(strategy.dtype), self.optim))}
+        if algorithm.has_critic:
             self.learners["critic"] = strategy.learner(models.critic(strategy.dtype), self.optim)
-        self.reference = self.load_reference(models) if self.algorithm.kl_coef else None
-        self.scorer.load(self.job.world, self.job.config.data.media, self.job.pretrained.tokenizer)
-        self.engine.start()
+        self.reference = self.load_reference(models) if algorithm.kl_coef else None
+        if self.reference and algorithm.reference_refresh_every:
+            self.averages["reference"] = MovingAverage(actor, 1 - algorithm.reference_mix, self.reference.assign)
+        self.collector.start(actor)
 
     def close(self) -> None:
-        self.engine.close()
-        self.scorer.close()
+        self.collector.close()
+        if self.mixed:
+            self.mixed.close()
 
-    def step(self, step: int, groups: list[Group]) -> tuple[Record, list[Record]]:
-        job, kl_coef = self.job, self.state["kl_coef"]
-        with job.phase("sample"), self.engine.awake(self.learners["actor"]):
-            job.world.unless_stopped(lambda: self.maker.sample(groups, step), self.engine.alone)
-        with job.phase("reward"):
-            logged = job.world.gather(self._reward(groups, step))
-        everyone = self.dealer.share(groups)
-        record = summaries.of_samples(everyone, logged)
-        summaries.watch_rewards(everyone, self.state)
+    def experience(self) -> Any:
+        return (
+            self.memory.to_json() if self.job.config.has_stale_samples or self.rollout.prompt_choice != "all" else None
+        )
+
+    def restore(self, checkpoint: Path) -> None:
+        if self.experience() is not None:
+            self.memory = Memory.from_json(read_experience(checkpoint))
+
+    def step(self, step: int, feed: Feed) -> tuple[Record, list[Record]]:
+        job, algorithm, memory, state = self.job, self.algorithm, self.memory, self.state
+        batches, sampled, trajectories = memory.waiting, list[Group](), list[Record]()
+        if not batches:
+            chance = memory.chance if self.rollout.prompt_choice == "pass_rate" else None
+            batches, sampled, trajectories = self.collector.collect(step, feed, chance)
+            summaries.watch_rewards(sampled, state)
+        new = batches[0].groups if sampled else list(map(afresh, batches[0].groups))
+        groups = new + memory.recall(algorithm, (job.config.run.seed, step))
+        state["reward_moments"] = moments = Moments(*state["reward_moments"]).including(self.credit.penalised(new))
         with job.phase("score"):
-            self._annotate(everyone)
-            assign_credit(everyone, self.algorithm, kl_coef)
+            self._annotate(groups)
+            self.credit.assign(groups, state["kl_coef"], moments, (step - 1) / max(1, job.last_step - 1))
         with job.phase("update"):
-            record |= self._update(step, ReplayBuffer(everyone), kl_coef)
-        if record["kl"] is not None and step > self.algorithm.critic_warmup_steps:
-            self.state["kl_coef"] = next_kl_coef(kl_coef, record["kl"], len(rollouts_of(everyone)), self.algorithm)
-        return record, summaries.trajectories(step, groups)
-
-    def _reward(self, groups: list[Group], step: int) -> dict[str, list[float]]:
-        return self.job.world.unless_stopped(lambda: self.scorer.score(groups, step, self.job.last_step))
+            record = batches[0].record | self._update(step, self.credit.trainable(groups))
+        if job.config.has_stale_samples and groups:
+            record["staleness"] = fmean(step - group.step for group in groups)
+        if record["kl"] is not None and step > algorithm.critic_warmup_steps:
+            state["kl_coef"] = next_kl_coef(state["kl_coef"], record["kl"], len(rollouts_of(groups)), algorithm)
+        if "reference" in self.averages and step % algorithm.reference_refresh_every == 0:
+            self.averages["reference"].update()
+        memory.waiting = batches[1:]
+        memory.remember(groups, step, algorithm)
+        if self.rollout.prompt_choice == "pass_rate":
+            memory.note_passes(sampled, self.rollout.pass_reward)
+        return record, trajectories
 
     def _annotate(self, groups: list[Group]) -> None:
-        def logprobs(name: str, model: Runner) -> None:
-            self.dealer.annotate(name, model, groups, lambda batch: model(batch, self.rollout.temperature)[0])
+        def annotate(names: list[str], model: Runner) -> None:
+            temperature = self.rollout.temperature
+            self.dealer.annotate(names, model, groups, lambda b: torch.stack(model(b, temperature)[: len(names)], 1))
 
         if self.reference:
-            logprobs("reference_logprobs", self.reference)
+            annotate(["reference_logprobs"], self.reference)
         # With a single update, the update's own forward pass gives the old log-probs, unless credit needs them first.
         several = self.optim.updates_per_step * self.optim.epochs_per_step > 1
-        if several or (self.reference and self.algorithm.kl_in == "reward"):
-            logprobs("old_logprobs", self.learners["actor"])
+        if several or self.algorithm.high_entropy_share < 1 or (self.reference and self.algorithm.kl_in == "reward"):
+            annotate(["old_logprobs", "entropy"], self.learners["actor"])
         if critic := self.learners.get("critic"):
-            self.dealer.annotate("values", critic, groups, critic)
+            self.dealer.annotate(["values"], critic, groups, lambda batch: critic(batch)[:, None])
 
-    def _update(self, step: int, buffer: ReplayBuffer, kl_coef: float) -> Record:
-        optim, updater = self.optim, self.updater
+    def _update(self, step: int, groups: list[Group]) -> Record:
+        optim, updater, kl_coef = self.optim, self.updater, self.state["kl_coef"]
         factor = rate_factor(step, self.job.last_step, optim)
         rate = optim.learning_rate * factor if step > self.algorithm.critic_warmup_steps else None
-        seed = self.job.config.run.seed, step
-        for minibatch in buffer.minibatches(optim.updates_per_step, optim.epochs_per_step, seed):
+        if self.algorithm.high_entropy_share < 1:
+            mark_high_entropy(groups, self.algorithm.high_entropy_share)
+        seed, mixed = (self.job.config.run.seed, step), []
+        for minibatch in minibatches(groups, optim.updates_per_step, optim.epochs_per_step, seed):
             if critic := self.learners.get("critic"):
                 updater.update_critic(critic, minibatch, optim.critic_learning_rate * factor)
-            updater.update_actor(self.learners["actor"], minibatch, rate, kl_coef)
-        return {**updater.take_metrics(), "kl_coef": kl_coef, "learning_rate": rate or 0.0}
+            if self.mixed and rate is not None:
+                mixed.append(self._mix_in(self.mixed))
+            updater.update_actor(self.learners["actor"], minibatch, step, rate, kl_coef)
+        record = {**updater.take_metrics(), "kl_coef": kl_coef, "learning_rate": rate or 0.0}
+        return record | ({"sft_loss": fmean(mixed)} if mixed else {})
+
+    def _mix_in(self, feed: Feed) -> float:
+        job, dealer = self.job, Dealer(self.job.strategy, self.job.mixed)
+        feed.position = self.state["mixed_position"]
+        groups = dealer.share(feed.take(job.config.data.rows_per_step))
+        self.state["mixed_position"] = feed.position
+        sums = supervise(self.learners["actor"], dealer, groups, self.algorithm.sft_coef)
+        return sums["loss"] / max(1, sums["tokens"])
 
     def evaluate(self, step: int, rows: Sequence[int]) -> Record:
-        job, scored, logged = self.job, [], []
-        size = _EVAL_ROWS_PER_RANK * job.world.size
-        for groups, _ in job.groups(job.eval, (rows[start : start + size] for start in range(0, len(rows), size))):
-            with self.engine.awake(self.learners["actor"]):
-                job.world.unless_stopped(partial(self.maker.sample_once, groups), self.engine.alone)
-            logged.append(self._reward(groups, step))
-            scored += [Group(Prompt([]), group.rollouts, group.row) for group in groups]
-        everyone = sorted(job.world.concatenate(scored), key=lambda group: group.row)
-        record = summaries.of_samples(everyone, job.world.concatenate(logged)) | {
-            "count": len(everyone),
-            "dropped_rows": len(rows) - len(everyone),
-        }
-        return {f"eval/{name}": value for name, value in record.items()}
+        return self.collector.evaluate(step, rows)
 
     def score(self, evaluation: Record) -> float | None:
         return evaluation["eval/reward"]

@@ -62,10 +62,11 @@ def _make_job(config: Config, command: str, world: World, data: Any, eval_data: 
     train, held_out = (
         Dataset(*given, encoder, _TASKS[command], limit) for given in (("train", data), ("eval", eval_data))
     )
+    mixed = Dataset("mixed", None, encoder, "supervised", pretrained.context)
     may_shard = config.strategy.name == "auto" and world.size > 1 and not config.model.load_in_4bit
     footprint = _footprint(config, pretrained, command) if may_shard else None
     strategy = make_strategy(config.strategy, config.model.precision, world, footprint)
-    return Job(command, config, world, strategy, pretrained, train, held_out)
+    return Job(command, config, world, strategy, pretrained, train, held_out, mixed)
 
 
 def _prompt_limit(config: Config, context: int | None, new_tokens: int) -> int | None:

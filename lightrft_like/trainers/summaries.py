@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
-from lightrft_like.data.types import Group
+from lightrft_like.data.types import Group, Rollout
 from lightrft_like.errors import TrainingError
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.runs.folder import Record
@@ -33,9 +33,18 @@ def of_samples(groups: Sequence[Group], logged: Sequence[Mapping[str, list[float
         **{f"logged/{name}": _mean([value for part in logged for value in part.get(name, ())]) for name in names},
         "unscored": len(rollouts) - len(scored),
         **{f"unscored/{label}": sum(rollout.rewards[label] is None for rollout in rollouts) for label in labels},
-        "completion_tokens": sum(len(rollout.ids) for rollout in rollouts),
-        "completion_length": _mean([len(rollout.ids) for rollout in rollouts]),
-        "truncated": _mean([rollout.finish_reason == "length" for rollout in rollouts]),
+        "completion_tokens": sum(rollout.trained for rollout in rollouts),
+        "completion_length": _mean([rollout.trained for rollout in rollouts]),
+        "truncated": _mean([rollout.truncated for rollout in rollouts]),
+        **(_of_episodes(rollouts) if rollouts and rollouts[0].turns else {}),
+    }
+
+
+def _of_episodes(rollouts: Sequence[Rollout]) -> Record:
+    return {
+        "turns": _mean([sum(turn["role"] == "assistant" for turn in rollout.turns) for rollout in rollouts]),
+        "tool_errors": sum(bool(turn.get("error")) for rollout in rollouts for turn in rollout.turns),
+        "timeouts": sum(rollout.finish_reason == "timeout" for rollout in rollouts),
     }
 
 
@@ -48,7 +57,8 @@ def watch_rewards(groups: Sequence[Group], state: dict[str, Any]) -> None:
     for label in rollouts[0].rewards if rollouts else ():
         steps = state["constant_steps"].get(label, 0)
         if steps is not None:  # None once it has varied
-            varied = len({rollout.rewards[label] for rollout in rollouts}) > 1 or len(rollouts) == 1
+            values = {rollout.rewards[label] for rollout in rollouts}
+            varied = len(values) > 1 or len(rollouts) == 1 or values == {None}  # such a function may only log
             state["constant_steps"][label] = None if varied else steps + 1
             if state["constant_steps"][label] == _CONSTANT_STEPS:
                 log.warning("The reward '%s' has not varied in %d steps, so it teaches nothing.", label, steps + 1)
@@ -69,6 +79,7 @@ def trajectories(step: int, groups: Sequence[Group]) -> list[Record]:
             "reward": rollout.reward,
             "rewards": rollout.rewards,
             "finish_reason": rollout.finish_reason,
+            **({"turns": rollout.turns, "mask": rollout.mask.int().tolist()} if rollout.turns else {}),
             **({"extras": rollout.extras} if rollout.extras else {}),
         }
         for group in groups

@@ -8,13 +8,16 @@ from torch import Tensor
 
 from lightrft_like.algorithms.correction import importance_weights
 from lightrft_like.algorithms.kl import estimate_kl
-from lightrft_like.algorithms.losses import policy_loss, token_weights, value_loss
+from lightrft_like.algorithms.losses import drift, policy_loss, token_weights, value_loss
 from lightrft_like.config import AlgorithmConfig, RolloutConfig
-from lightrft_like.data.types import Group, Rollout
-from lightrft_like.errors import TrainingError
+from lightrft_like.config.algorithm import LOSSES
+from lightrft_like.config.importing import import_function
+from lightrft_like.data.types import Group
+from lightrft_like.errors import TrainingError, UserError
 from lightrft_like.experience.buffer import select
 from lightrft_like.experience.dealer import Dealer
 from lightrft_like.models.batching import MicroBatch, rollouts_of
+from lightrft_like.rewards.calling import call_with
 from lightrft_like.runs.folder import Record
 from lightrft_like.strategies import Learner
 
@@ -25,15 +28,19 @@ class Updater:
     def __init__(
         self, algorithm: AlgorithmConfig, rollout: RolloutConfig, aux_coef: float, dealer: Dealer, suspects: str
     ) -> None:
-        self.algorithm, self.temperature, self.dealer, self.world = algorithm, rollout.temperature, dealer, dealer.world
+        self.algorithm, self.rollout, self.dealer, self.world = algorithm, rollout, dealer, dealer.world
         self.aux_coef, self.suspects = aux_coef, suspects
+        self.own_loss = None if algorithm.loss in LOSSES else import_function(algorithm.loss, "algorithm.loss")
         self.max_gap = rollout.max_logprob_gap or _GAP_LIMITS[dealer.strategy.dtype]
         self._sums: dict[str, float] = defaultdict(float)  # over the step's updates and all ranks
 
-    def update_actor(self, actor: Learner, groups: list[Group], rate: float | None, kl_coef: float) -> None:
+    def update_actor(self, actor: Learner, groups: list[Group], step: int, rate: float | None, kl_coef: float) -> None:
         """Without a `rate`, as in the critic's warm-up, the actor is only measured."""
-        weights = self._weights(groups)
-        if not self.aux_coef and not (kl_coef and self.algorithm.kl_in == "loss"):
+        algorithm, samples = self.algorithm, len(rollouts_of(groups))
+        self._weigh(groups)
+        self._mark(groups, step)
+        others = self.aux_coef, algorithm.entropy_coef, algorithm.drift_coef, kl_coef * (algorithm.kl_in == "loss")
+        if not (any(others) or self.own_loss):
             # A sample without advantage adds nothing to the gradient, and it has already counted in the weights.
             # If that goes for all, one still runs, so that the engine is checked on every step.
             first = groups[0].rollouts[0]
@@ -43,52 +50,70 @@ class Updater:
         sums: dict[str, Tensor] = {}
         for batch in self.dealer.batches(actor, groups):
             with torch.set_grad_enabled(rate is not None):
-                figures = self._actor_figures(actor, batch, weights, kl_coef)
+                figures = self._actor_figures(actor, batch, samples, kl_coef)
             if rate is not None:
                 actor.backward(figures["loss"])
             sums |= {name: sums.get(name, 0) + value.detach() for name, value in figures.items()}
         totals = self._add(sums)
-        self._check_gap(totals["logprob_gap"] / totals["tokens"])
+        self._check_gap(totals["logprob_gap"] / max(1, totals["checked"]))
         self._sums["grad_norm"] += 0.0 if rate is None else actor.step(rate)
         self._sums["updates"] += 1
 
-    def _actor_figures(
-        self, actor: Learner, batch: MicroBatch, weights: Mapping[Rollout, float], kl_coef: float
-    ) -> dict[str, Tensor]:
-        logprobs, entropy, imbalance = actor(batch, self.temperature, self.aux_coef > 0)
-        arrays = self._arrays(batch, weights)
-        old = arrays.get("old_logprobs", logprobs.detach())
-        losses, clipped = policy_loss(logprobs, old, arrays["advantages"], self.algorithm.clip)
+    def _actor_figures(self, actor: Learner, batch: MicroBatch, samples: int, kl_coef: float) -> dict[str, Tensor]:
+        algorithm, arrays = self.algorithm, self._arrays(batch)
+        logprobs, entropy, imbalance = actor(batch, self.rollout.temperature, self.aux_coef > 0)
+        old, lengths = arrays.get("old_logprobs", logprobs.detach()), [r.trained for r in rollouts_of(batch)]
+        losses, clipped = self._policy_loss(logprobs, old, arrays["advantages"], lengths)
+        gaps = old - arrays["sampler_logprobs"]
+        importance, limited = importance_weights(gaps * (1 - arrays["hot"]), lengths, algorithm)
+        # FIRE's token came from another distribution on purpose. Its weight is exact, and bounded by its top-k.
+        weights = importance * (gaps * arrays["hot"] * (algorithm.loss != "likelihood")).exp()
+        others = algorithm.drift_coef * drift(logprobs, old) if algorithm.drift_coef else torch.zeros_like(losses)
         figures = {
             "tokens": torch.tensor(len(logprobs)),
             "entropy": entropy.sum(),
             "clip_fraction": clipped.sum(),
-            "logprob_gap": (old - arrays["sampler_logprobs"]).abs().sum(),
+            "checked": arrays["checked"].sum(),
+            "logprob_gap": (gaps.abs() * arrays["checked"]).sum(),
         }
-        if self.algorithm.correction != "none":
-            lengths = [rollout.trained for rollout in rollouts_of(batch)]
-            importance, limited = importance_weights(old - arrays["sampler_logprobs"], lengths, self.algorithm)
-            losses = losses * importance
+        if algorithm.correction != "none":
             figures |= {"importance_weight": importance.sum(), "importance_limited": limited.sum()}
             figures["importance_square"] = importance.square().sum()
+        if algorithm.entropy_coef:
+            others = others - algorithm.entropy_coef * entropy
         if "reference_logprobs" in arrays:
-            reference, estimator = arrays["reference_logprobs"], self.algorithm.kl_estimator
-            figures["kl"] = estimate_kl(old, reference, estimator).sum()
-            if self.algorithm.kl_in == "loss":
-                losses = losses + kl_coef * estimate_kl(logprobs, reference, estimator)
-        figures["loss"] = (losses * arrays["weights"]).sum()
+            figures["kl"] = estimate_kl(old, arrays["reference_logprobs"], algorithm.kl_estimator).sum()
+            if algorithm.kl_in == "loss":
+                others = others + kl_coef * estimate_kl(logprobs, arrays["reference_logprobs"], algorithm.kl_estimator)
+        figures["loss"] = (losses * weights * arrays["policy_weights"] + others * arrays["weights"]).sum()
         if self.aux_coef:
-            figures["aux_loss"] = imbalance / len(weights)
+            figures["aux_loss"] = imbalance / samples
             figures["loss"] = figures["loss"] + self.aux_coef * figures["aux_loss"]
         return figures
+
+    def _policy_loss(
+        self, logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: list[int]
+    ) -> tuple[Tensor, Tensor]:
+        if not (self.own_loss and len(logprobs)):
+            return policy_loss(logprobs, old, advantages, lengths, self.algorithm)
+        lengths = [length for length in lengths if length]
+        losses = call_with(
+            self.own_loss, {"logprobs": logprobs, "old_logprobs": old, "advantages": advantages, "lengths": lengths}
+        )
+        if not (isinstance(losses, Tensor) and losses.shape == logprobs.shape):
+            raise UserError(
+                "algorithm.loss must return a tensor with one loss per token; algorithm.reduction sums them"
+            )
+        return losses, torch.zeros_like(losses)
 
     def update_critic(self, critic: Learner, groups: list[Group], rate: float) -> None:
         groups = select(groups, lambda rollout: rollout.reward is not None)
         if not groups:
             return
-        weights, total = self._weights(groups), torch.zeros((), device=self.world.device)
+        self._weigh(groups)
+        total = torch.zeros((), device=self.world.device)
         for batch in self.dealer.batches(critic, groups):
-            arrays = self._arrays(batch, weights)
+            arrays = self._arrays(batch)
             losses = value_loss(critic(batch), arrays["values"], arrays["returns"], self.algorithm.value_clip)
             loss = (losses * arrays["weights"]).sum()
             critic.backward(loss)
@@ -100,31 +125,44 @@ class Updater:
     def take_metrics(self) -> Record:
         """Means over the step's tokens or updates."""
         sums, self._sums = self._sums, defaultdict(float)
-        record: Record = {"kl": None}
+        record: Record = dict.fromkeys(("kl", "entropy", "logprob_gap"))
         for count, names in (
-            ("tokens", ("kl", "entropy", "clip_fraction", "logprob_gap", "importance_weight", "importance_limited")),
+            ("tokens", ("kl", "entropy", "clip_fraction", "importance_weight", "importance_limited")),
+            ("checked", ("logprob_gap",)),
             ("updates", ("loss", "aux_loss", "grad_norm")),
             ("critic_updates", ("value_loss", "critic_grad_norm")),
         ):
-            record |= {name: sums[name] / sums[count] for name in names if name in sums}
+            record |= {name: sums[name] / sums[count] for name in names if name in sums and sums[count]}
         if "importance_square" in sums:  # the effective sample size, as a share of the tokens
             record["importance_ess"] = sums["importance_weight"] ** 2 / (
                 sums["importance_square"] * sums["tokens"] or 1
             )
         return record
 
-    def _weights(self, groups: Sequence[Group]) -> dict[Rollout, float]:
-        rollouts = rollouts_of(groups)
-        return dict(zip(rollouts, token_weights([r.trained for r in rollouts], self.algorithm.reduction), strict=True))
+    def _weigh(self, groups: Sequence[Group]) -> None:
+        """Each token's weight in this update's loss; in the policy loss, only the `chosen` tokens have one."""
+        rollouts, settings = rollouts_of(groups), (self.algorithm.reduction, self.rollout.max_new_tokens)
+        everything = [torch.ones(rollout.trained) for rollout in rollouts]
+        chosen = [rollout.arrays.get("chosen", own) for rollout, own in zip(rollouts, everything, strict=True)]
+        for name, masks in (("weights", everything), ("policy_weights", chosen)):
+            weights = token_weights([int(mask.sum()) for mask in masks], *settings)
+            for rollout, mask, weight in zip(rollouts, masks, weights, strict=True):
+                rollout.arrays[name] = mask * weight
 
-    def _arrays(self, batch: MicroBatch, weights: Mapping[Rollout, float]) -> dict[str, Tensor]:
+    def _mark(self, groups: Sequence[Group], step: int) -> None:
+        """Which tokens FIRE drew; and which came from these very weights, so that their log-probs must agree."""
+        for group in groups:
+            for rollout in group.rollouts:
+                rollout.arrays["hot"] = hot = torch.zeros(rollout.trained)
+                hot[0] = self.rollout.first_token_temperature is not None
+                rollout.arrays["checked"] = (1 - hot) * (group.step == step)
+
+    def _arrays(self, batch: MicroBatch) -> dict[str, Tensor]:
         """The batch's per-token numbers, each [trained tokens] on the device. A filler batch has empty ones."""
-        rollouts, device = [rollout for rollout in rollouts_of(batch) if rollout in weights], self.world.device
+        rollouts, device = [rollout for rollout in rollouts_of(batch) if rollout.trained], self.world.device
         arrays: dict[str, Tensor] = defaultdict(lambda: torch.zeros(0, device=device))
-        if rollouts:
-            for name in set.intersection(*(set(rollout.arrays) for rollout in rollouts)):
-                arrays[name] = torch.cat([rollout.arrays[name] for rollout in rollouts]).to(device)
-            arrays["weights"] = torch.cat([torch.full((r.trained,), weights[r]) for r in rollouts]).to(device)
+        for name in set.intersection(*(set(rollout.arrays) for rollout in rollouts)) if rollouts else ():
+            arrays[name] = torch.cat([rollout.arrays[name] for rollout in rollouts]).to(device)
         return arrays
 
     def _add(self, sums: Mapping[str, Tensor]) -> dict[str, float]:

@@ -1,0 +1,80 @@
+"""Rows in the run's order, shared among the ranks and loaded ahead of their step."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+
+from lightrft_like.data.dataset import Dataset, InvalidRow
+from lightrft_like.data.order import Order
+from lightrft_like.data.survey import Survey
+from lightrft_like.data.types import Group
+from lightrft_like.distributed import World
+
+log = logging.getLogger(__name__)
+
+
+class Loader:
+    def __init__(self, dataset: Dataset, world: World) -> None:
+        self.dataset, self.world, self.dropped = dataset, world, 0
+        self._pool = ThreadPoolExecutor(1, "load-ahead")
+        self._ahead: dict[tuple[int, int], Future[Group | InvalidRow]] = {}
+
+    def load(self, rows: Sequence[int], upcoming: Sequence[int]) -> list[Group]:
+        """This rank's share of `rows`. Its share of `upcoming`, a guess at the next call's, loads meanwhile."""
+        wanted, ahead = self._own(rows), self._ahead
+        futures = [ahead.pop(key) if key in ahead else self._pool.submit(self._group, *key) for key in wanted]
+        for future in ahead.values():
+            future.cancel()
+        self._ahead = {key: self._pool.submit(self._group, *key) for key in self._own(upcoming)}
+        loaded = [future.result() for future in futures]
+        errors = self.world.concatenate([str(item) for item in loaded if isinstance(item, InvalidRow)])
+        if errors and not self.dataset.config.drop_invalid:
+            raise InvalidRow(f"{errors[0]}\nReplace the file or set data.drop_invalid, and the run resumes.")
+        for error in errors:
+            log.warning("Dropped %s", error)
+        self.dropped += len(errors)
+        return [item for item in loaded if isinstance(item, Group)]
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _own(self, rows: Sequence[int]) -> list[tuple[int, int]]:
+        return [(row, slot) for slot, row in enumerate(rows) if slot % self.world.size == self.world.rank]
+
+    def _group(self, row: int, slot: int) -> Group | InvalidRow:
+        try:
+            return self.dataset.group(row, slot)
+        except InvalidRow as error:
+            return error
+
+
+def batches_of(dataset: Dataset, rows: Sequence[int], size: int, world: World) -> Iterator[list[Group]]:
+    with closing(Loader(dataset, world)) as loader:
+        for start in range(0, len(rows), size):
+            yield loader.load(rows[start : start + size], rows[start + size : start + 2 * size])
+
+
+class Feed(Loader):
+    def __init__(self, dataset: Dataset, survey: Survey, world: World, seed: int, one_pass: bool = False) -> None:
+        """With `one_pass`, the batch in which the first pass ends is cut short there."""
+        super().__init__(dataset, world)
+        weights = [source.weight for source in dataset.sources if source.weight]
+        self.order, self.one_pass = Order(survey.rows, weights, seed, dataset.config.shuffle), one_pass
+        self.position = 0  # rows drawn so far
+
+    def take(self, count: int, chance: Callable[[int], float] | None = None) -> list[Group]:
+        """This rank's share of the next `count` rows. A row whose turn has come is taken with its `chance`."""
+        rows, self.position = self._next(self.position, count, chance)
+        return self.load(rows, self._next(self.position, count, chance)[0])
+
+    def _next(self, position: int, count: int, chance: Callable[[int], float] | None) -> tuple[list[int], int]:
+        rows: list[int] = []
+        while len(rows) < count and not (rows and self.one_pass and position == self.order.size):
+            (row,) = self.order.take(position, position + 1)
+            if chance is None or np.random.default_rng([self.order.seed, position]).random() < chance(row):
+                rows.append(row)
+            position += 1
+        return rows, position

@@ -1,0 +1,63 @@
+"""Calling users' functions: with the arguments that they name, and whether or not they are async."""
+
+import asyncio
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+
+def call_with(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return function(**{name: value for name, value in arguments.items() if takes_all or name in parameters})
+
+
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One that lasts, since users' clients bind to it; and in a thread, since a notebook runs a loop of its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="async-calls", daemon=True).start()
+    return loop
+
+
+def in_background(coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop())
+
+
+def awaited(results: list[Any]) -> list[Any]:
+    """Those that are awaitable run together."""
+
+    async def gather() -> list[Any]:
+        return await asyncio.gather(*(r if inspect.isawaitable(r) else asyncio.sleep(0, r) for r in results))
+
+    return in_background(gather()).result() if any(map(inspect.isawaitable, results)) else results
+
+
+class Overdue(Exception):
+    """As opposed to a TimeoutError of the function's own."""
+
+
+async def within(seconds: float, call: Callable[[], Any]) -> Any:
+    """The call gets a thread of its own, so that a slow one holds up no other. One that is overdue is left behind."""
+    started: Future[Any] = Future()
+    started.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            started.set_result(call())
+        except BaseException as error:  # a tool may run code that calls sys.exit
+            usable = isinstance(error, Exception) and not isinstance(error, StopIteration)
+            started.set_exception(error if usable else RuntimeError(repr(error)))
+
+    threading.Thread(target=run, name="call", daemon=True).start()
+    try:
+        async with asyncio.timeout(seconds) as clock:
+            result = await asyncio.wrap_future(started)
+            return await result if inspect.isawaitable(result) else result
+    except TimeoutError:
+        if clock.expired():
+            raise Overdue from None
+        raise
