@@ -99,10 +99,19 @@ def test_a_result_is_appended_in_the_templates_form_and_only_the_models_tokens_a
 
 @pytest.mark.parametrize(
     ("name", "ends"),
-    [("qwen2_5", "<|im_end|>"), ("qwen3", "<|im_end|>"), ("qwen3_coder", "<|im_end|>"), ("qwen3_5_think", "<|im_end|>"),
-     ("llama3_1", "<|eot_id|>"), ("mistral_nemo", "</s>"), ("mistral_medium_3_5", "</s>"), ("glm4moe", "<|observation|> <|user|>"),
-     ("deepseekv3", "<｜end▁of▁sentence｜>"), ("gptoss", "<|call|> <|return|>")],  # noqa: RUF001
-)  # fmt: skip
+    [
+        ("qwen2_5", "<|im_end|>"),
+        ("qwen3", "<|im_end|>"),
+        ("qwen3_coder", "<|im_end|>"),
+        ("qwen3_5_think", "<|im_end|>"),
+        ("llama3_1", "<|eot_id|>"),
+        ("mistral_nemo", "</s>"),
+        ("mistral_medium_3_5", "</s>"),
+        ("glm4moe", "<|observation|> <|user|>"),
+        ("deepseekv3_training", "<｜end▁of▁sentence｜>"),  # noqa: RUF001
+        ("gptoss", "<|call|> <|return|>"),
+    ],
+)
 def test_real_templates_have_their_calls_read_and_their_results_written(tmp_path, name, ends):
     path = tiny.save_text_model(tmp_path, generation=None)
     tokenizer = tiny.make_tokenizer(ends.split())

@@ -84,7 +84,7 @@ CHANGES = {
     "algorithm.kl_coef": (1, {}),
     "algorithm.kl_in": ("reward", {}),
     "algorithm.kl_estimator": ("k2", {}),
-    "algorithm.kl_target": (1e-4, {}),
+    "algorithm.kl_target": (1e-4, {"algorithm.kl_coef": 10}),
     "algorithm.kl_horizon": (10, ADAPTIVE),
     "algorithm.reference_refresh_every": (1, {}),
     "algorithm.reference_mix": (1, {"algorithm.reference_refresh_every": 1}),
@@ -303,8 +303,13 @@ LORA = {"model__lora_rank": 2}
 
 @pytest.mark.parametrize(
     "variants",
-    [[(FSDP, PICTURES)], pytest.param([(ZERO, {}), (ZERO, LORA), (FSDP, LORA), (ZERO | {"strategy__zero_stage": 2}, LORA)], marks=pytest.mark.full)],
-)  # fmt: skip
+    [
+        [(FSDP, PICTURES)],
+        pytest.param(
+            [(ZERO, {}), (ZERO, LORA), (FSDP, LORA), (ZERO | {"strategy__zero_stage": 2}, LORA)], marks=pytest.mark.full
+        ),
+    ],
+)
 def test_that_state_moves_between_two_sharded_ranks_and_one_process(media_model, mixed, tmp_path, variants):
     shared = everything(mixed) | {"path": media_model("qwen2.5-vl"), "optim__learning_rate": 1e-4}
     cases = [shared | own | strategy | {"folder": tmp_path / str(n)} for n, (strategy, own) in enumerate(variants)]

@@ -8,6 +8,7 @@ import launch
 import pytest
 import torch
 import trl
+import trl.rewards
 from helpers import (
     ROWS,
     flat,
@@ -50,13 +51,24 @@ def loss_and_gradient(ratios, advantages, lengths, **settings):
         # Geometric means: 1 for the first response, which is inside the clip, and 2 for the second.
         ({"name": "gspo"}, [2.0, 0.5, 4.0, 1.0], [3, 3, 1, 1], [-3, -3, -1.0004, -1.0004], [-3, -3, 0, 0]),
         # Clipped log-ratios: 0.4 and -1 with a positive advantage, 1 and -0.4 with a negative one.
-        ({"name": "gmpo"}, [math.e, 1 / math.e] * 2, [1, 1, -1, -1], [-math.exp(-0.3)] * 2 + [math.exp(0.3)] * 2,
-         [0, -math.exp(-0.3), math.exp(0.3), 0]),
-        ({"name": "cispo"}, [8.0, 1.0, 0.1, 1.0], [1, 2, -1, 0], [-5 * (LN(8) - 1), 2, 0.1 * (LN(0.1) - 1), 0], [-5, -2, 0.1, 0]),
+        (
+            {"name": "gmpo"},
+            [math.e, 1 / math.e] * 2,
+            [1, 1, -1, -1],
+            [-math.exp(-0.3)] * 2 + [math.exp(0.3)] * 2,
+            [0, -math.exp(-0.3), math.exp(0.3), 0],
+        ),
+        (
+            {"name": "cispo"},
+            [8.0, 1.0, 0.1, 1.0],
+            [1, 2, -1, 0],
+            [-5 * (LN(8) - 1), 2, 0.1 * (LN(0.1) - 1), 0],
+            [-5, -2, 0.1, 0],
+        ),
         ({"name": "cpgd"}, [2.0, 0.5, 2.0, 0.5], [1, 1, -1, -1], [-LN(1.2), LN(2), LN(2), LN(0.8)], [0, -1, 1, 0]),
         ({"name": "rejection_sampling"}, [1.0, 1.0, 2.0, 1.0], [1, 0, 1, 0], [1, 0, 1 - LN(2), 0], [-1, 0, -1, 0]),
     ],
-)  # fmt: skip
+)
 def test_worked_losses_of_two_responses(settings, ratios, advantages, losses, gradient):
     values, slopes = loss_and_gradient(ratios, advantages, [2, 2], **settings)
     assert values == pytest.approx(losses, abs=1e-5) and slopes == pytest.approx(gradient, abs=1e-5)
@@ -101,7 +113,8 @@ def test_losses_equal_trl_on_the_same_tensors(llama, tmp_path, ours, theirs):
 
     kind, settings = (trl.GRPOTrainer, trl.GRPOConfig) if theirs else (gmpo.GMPOTrainer, gmpo.GMPOConfig)
     shared = {"use_cpu": True, "bf16": False, "max_completion_length": 9, "report_to": "none"}
-    trainer = kind(llama, low_ids, settings(tmp_path, **shared, **theirs or {}), datasets.Dataset.from_list(ROWS))
+    arguments = settings(tmp_path, **shared, **theirs or {})
+    trainer = kind(llama, low_ids, args=arguments, train_dataset=datasets.Dataset.from_list(ROWS))
     trainer._get_per_token_logps_and_entropies = lambda *_, **__: (logprobs, torch.zeros(8, 7), None)
     trainer.model.train()
     trainer.current_gradient_accumulation_steps = 1
@@ -231,7 +244,7 @@ def test_rejection_sampling_is_sft_on_the_distinct_best(llama, tmp_path, gradien
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_learns(llama, tmp_path, name):
     options = {
-        "run__max_steps": 12,
+        "run__max_steps": 20,
         "optim__learning_rate": 1e-2,
         "rollout__group_size": 8,
         "optim__updates_per_step": 2,

@@ -124,12 +124,13 @@ def _omni():
 
 
 _QWEN3_VIT = {**_QWEN_VIT, "num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}
+_QWEN3_TEXT = {"head_dim": 16, "rope_parameters": {**_MROPE["rope_parameters"], "mrope_interleaved": True}}
 _HYBRID = {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "block_multiple_of": 8}
 # name: (builder, the kinds of media it takes)
 FAMILIES = {
     "qwen2-vl": (lambda: _qwen("Qwen2VL", {**_QWEN_VIT, "embed_dim": 16, "hidden_size": 32}), ("image", "video")),
     "qwen2.5-vl": (lambda: _qwen("Qwen2_5_VL", _QWEN_VIT), ("image", "video")),
-    "qwen3-vl": (lambda: _qwen("Qwen3VL", _QWEN3_VIT, {"head_dim": 16}), ("image", "video")),
+    "qwen3-vl": (lambda: _qwen("Qwen3VL", _QWEN3_VIT, _QWEN3_TEXT), ("image", "video")),
     "smolvlm": (lambda: _smol("Idefics3"), ("image",)),
     "smolvlm2": (lambda: _smol("SmolVLM"), ("image", "video")),
     "llava": (_llava, ("image",)),

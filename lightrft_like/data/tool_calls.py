@@ -25,9 +25,9 @@ def calling(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     return {"id": _ID, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def probe_turns(encoder: Encoder) -> list[Message]:
-    """Its last words are `value_b`."""
-    reply = encoder.message("assistant", "") | {"tool_calls": [calling(_NAME, _ARGUMENTS)]}
+def probe_turns(encoder: Encoder, name: str = _NAME) -> list[Message]:
+    """A made-up call whose last words are `value_b`. Some templates repeat its name in the result."""
+    reply = encoder.message("assistant", "") | {"tool_calls": [calling(name, _ARGUMENTS)]}
     return [encoder.message("user", "a"), reply]
 
 

@@ -14,7 +14,7 @@ def between(encoder: Encoder, observations: list[Message], last: int) -> str:
     template rewrites a reply's reasoning once a later turn follows.
     """
     if observations[0]["role"] == "tool":
-        turns, mark = probe_turns(encoder), "value_b"
+        turns, mark = probe_turns(encoder, observations[0]["name"]), "value_b"
     else:
         turns, mark = [encoder.message("user", "a"), encoder.message("assistant", "\0")], "\0"
     alone, followed = (encoder.apply_template(own).partition(mark)[2] for own in (turns, turns + observations))

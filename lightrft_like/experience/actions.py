@@ -46,7 +46,7 @@ class Tools:
         return await asyncio.gather(*map(self._run, calls))
 
     async def _run(self, call: ToolCall) -> Observation:
-        fields = {"role": "tool", **tool_result(call.name)}
+        fields = {"role": "tool", **tool_result(call.name if call.name in self.functions else "unknown")}
         if not isinstance(call.arguments, dict):
             error = "the tool call is malformed"
         elif call.name not in self.functions:
