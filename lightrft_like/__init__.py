@@ -1,9 +1,21 @@
 """Reinforcement fine-tuning of language, vision-language and audio-language models."""
 
 from lightrft_like import rewards
-from lightrft_like.api import dpo, reward, sft, train
+from lightrft_like.api import dpo, generate, ilql, reward, sft, train
 from lightrft_like.config import Config, load_config
 from lightrft_like.errors import TrainingError, UserError
 
 __version__ = "0.1.0"
-__all__ = ["Config", "TrainingError", "UserError", "dpo", "load_config", "reward", "rewards", "sft", "train"]
+__all__ = [
+    "Config",
+    "TrainingError",
+    "UserError",
+    "dpo",
+    "generate",
+    "ilql",
+    "load_config",
+    "reward",
+    "rewards",
+    "sft",
+    "train",
+]

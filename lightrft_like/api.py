@@ -60,6 +60,30 @@ def reward(config: ConfigLike, data: Any = None, eval_data: Any = None) -> "Resu
     return _offline("reward", "pairs:RewardTrainer", config, data, eval_data)
 
 
+def ilql(
+    config: ConfigLike,
+    data: Any = None,
+    eval_data: Any = None,
+    rewards: RewardLike | Sequence[RewardLike] | None = None,
+) -> "Result":
+    """Learn from samples that have a `reward`, or resume that. `rewards` score guided samples in evaluations."""
+    settings, data, eval_data = _with_data(config, data, eval_data)
+    functions = resolve(settings.rewards if rewards is None else rewards, required=False)
+    settings = settings.model_copy(update={"rewards": tuple(reward.config for reward in functions)})
+    settings.check_for("ilql", eval_data is not None)
+
+    from lightrft_like.trainers.ilql import IlqlTrainer
+    from lightrft_like.trainers.setup import run
+
+    return run(lambda job: IlqlTrainer(job, functions), settings, "ilql", data, eval_data)
+
+
+def generate(model: str | os.PathLike[str], prompts: Any, temperature: float = 0.0, **rollout: Any) -> list[str]:
+    """A response to each prompt or row. A result of `ilql` is guided by its values. `rollout` is that section."""
+    settings = load_config({"model": {"path": model}, "rollout": rollout | {"eval_temperature": temperature}})
+    return pkgutil.resolve_name("lightrft_like.trainers.generation:generate")(settings, prompts)
+
+
 def _offline(command: str, trainer: str, config: ConfigLike, data: Any, eval_data: Any) -> "Result":
     settings, data, eval_data = _with_data(config, data, eval_data)
     settings.check_for(command, eval_data is not None)

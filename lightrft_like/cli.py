@@ -15,6 +15,7 @@ from lightrft_like.config import Config, ServeConfig, dotted_fields
 from lightrft_like.config.base import Section
 from lightrft_like.config.loading import load
 from lightrft_like.config.root import UNUSED_BY
+from lightrft_like.config.sweep import SweepConfig
 from lightrft_like.errors import TrainingError, UserError
 
 
@@ -24,12 +25,20 @@ def _serve(config: ServeConfig) -> None:
     serve(config)
 
 
+def _sweep(config: SweepConfig) -> None:
+    from lightrft_like.tools.sweep import sweep
+
+    sweep(config)
+
+
 # Those that take --config and dotted settings.
 _COMMANDS: dict[str, tuple[Callable[[Any], object], type[Section], str]] = {
     "train": (lightrft_like.train, Config, "online reinforcement learning (GRPO, PPO)"),
     "sft": (lightrft_like.sft, Config, "supervised fine-tuning"),
     "dpo": (lightrft_like.dpo, Config, "direct preference optimisation"),
     "reward": (lightrft_like.reward, Config, "train a scalar reward model"),
+    "ilql": (lightrft_like.ilql, Config, "offline reinforcement learning from scored samples"),
+    "sweep": (_sweep, SweepConfig, "search over settings"),
     "serve-reward": (_serve, ServeConfig, "serve rewards over HTTP"),
 }
 

@@ -2,7 +2,7 @@
 
 from lightrft_like.config.algorithm import AlgorithmConfig
 from lightrft_like.config.loading import ConfigLike, dotted_fields, load_config
-from lightrft_like.config.preferences import DpoConfig, RewardModelConfig
+from lightrft_like.config.preferences import DpoConfig, IlqlConfig, RewardModelConfig
 from lightrft_like.config.rewards import RewardConfig, ServeConfig, ServerConfig
 from lightrft_like.config.rollout import RolloutConfig
 from lightrft_like.config.root import Config
@@ -22,6 +22,7 @@ __all__ = [
     "ConfigLike",
     "DataConfig",
     "DpoConfig",
+    "IlqlConfig",
     "MediaConfig",
     "ModelConfig",
     "OptimConfig",

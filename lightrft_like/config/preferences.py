@@ -1,8 +1,8 @@
-"""The sections of the trainers that learn from preference pairs."""
+"""The sections of the trainers that learn from preference pairs or from scored samples."""
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from lightrft_like.config.base import Section, listed
 
@@ -33,3 +33,22 @@ class DpoConfig(Section):
     """`ipo` compares mean log-ratios per token, the others their sums."""
     beta: PositiveFloat = 0.1
     """Larger values hold the model closer to the one that it started from."""
+
+
+class IlqlConfig(Section):
+    expectile: float = Field(default=0.7, ge=0.5, lt=1)
+    """V learns this expectile of Q: 0.5 is the data's mean, and towards 1 it is the best action that the data has."""
+    gamma: float = Field(default=0.99, gt=0, le=1)
+    """The discount."""
+    cql_coef: NonNegativeFloat = 0.1
+    """Weight of the term that keeps Q low on actions that the data lacks."""
+    awac_coef: NonNegativeFloat = 1.0
+    """Weight of the language model's own cross-entropy."""
+    awac_beta: NonNegativeFloat = 0.0
+    """That is weighted by exp(this * (Q - V)); at 0 the model imitates the data."""
+    target_every: PositiveInt = 5
+    """Steps between moves of the target networks."""
+    target_rate: float = Field(default=0.1, gt=0, le=1)
+    """The share of the way that they move."""
+    guidance: NonNegativeFloat = 1.0
+    """In decoding, this times Q - V is added to the logits."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightrft_like.config.algorithm import AlgorithmConfig
 from lightrft_like.config.base import Section
-from lightrft_like.config.preferences import DpoConfig, RewardModelConfig
+from lightrft_like.config.preferences import DpoConfig, IlqlConfig, RewardModelConfig
 from lightrft_like.config.rewards import Rewards
 from lightrft_like.config.rollout import RolloutConfig
 from lightrft_like.config.sections import (
@@ -20,11 +20,17 @@ from lightrft_like.errors import UserError
 _CRITIC_KEYS = ("model.critic_path", "optim.critic_learning_rate")
 _ONLINE = ("rewards", "algorithm.", "rollout.", "optim.updates_per_step", "optim.epochs_per_step", *_CRITIC_KEYS,
            "run.save_trajectories", "data.mixed")  # fmt: skip
+_SAMPLING = ("max_new_tokens", "top_k", "top_p", "stop", "eval_temperature", "cache_gb", "memory_fraction")
 UNUSED_BY = {
-    "train": ("reward_model.", "dpo."),
-    "sft": (*_ONLINE, "reward_model.", "dpo."),
-    "dpo": (*_ONLINE, "reward_model.", "optim.aux_loss_coef"),
-    "reward": (*_ONLINE, "dpo.", "optim.aux_loss_coef", "data.judge"),
+    "train": ("reward_model.", "dpo.", "ilql.", "data.min_reward"),
+    "sft": (*_ONLINE, "reward_model.", "dpo.", "ilql."),
+    "dpo": (*_ONLINE, "reward_model.", "ilql.", "optim.aux_loss_coef", "data.min_reward"),
+    "reward": (*_ONLINE, "dpo.", "ilql.", "optim.aux_loss_coef", "data.min_reward", "data.judge"),
+    "ilql": (
+        *(key for key in _ONLINE if key not in ("rewards", "rollout.")),
+        *(f"rollout.{name}" for name in RolloutConfig.model_fields if name not in _SAMPLING),
+        *("reward_model.", "dpo.", "optim.aux_loss_coef", "optim.ema_decay", "data.min_reward", "data.judge"),
+    ),
 }
 # These leave the mathematics alone, so they may change when a run resumes.
 _RESUMABLE = (
@@ -46,6 +52,7 @@ class Config(Section):
     rollout: RolloutConfig = RolloutConfig()
     reward_model: RewardModelConfig = RewardModelConfig()
     dpo: DpoConfig = DpoConfig()
+    ilql: IlqlConfig = IlqlConfig()
     optim: OptimConfig = OptimConfig()
     strategy: StrategyConfig = StrategyConfig()
     run: RunConfig = RunConfig()
@@ -58,8 +65,12 @@ class Config(Section):
             raise UserError("model.load_in_4bit: 4-bit weights cannot be sharded; use ddp, or zero_stage 1 or 2")
         if not (self.data.judge or command == "reward"):
             self._refuse_changed(("data.instruction",), "without data.judge")
-        if not self.needs_reference(command) or self.model.uses_lora:
+        if not self.needs_reference(command) or self.model.trains_part:
             self._refuse_changed(("strategy.offload_reference",), "without a separate reference model")
+        if command == "ilql" and not self.rewards:
+            self._refuse_changed(("rollout.",), "in `ilql` without rewards")
+        elif command == "ilql" and not (eval_given or self.data.eval):
+            raise UserError("rewards have no effect in `ilql` without data.eval, on whose prompts they score samples")
         if command == "train":
             self._check_online()
 

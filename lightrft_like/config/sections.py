@@ -32,6 +32,8 @@ class ModelConfig(Section):
     """Recompute each layer in the backward pass, to save memory."""
     freeze_towers: bool = False
     """Do not train the vision and audio encoders; each prompt's media is then encoded once a step."""
+    train_layers: PositiveInt | None = None
+    """Train only the decoder's top layers and what follows them. The rest runs once a step for all models."""
     lora_rank: NonNegativeInt = 0
     """Train LoRA adapters of this rank; 0 trains the weights themselves."""
     lora_alpha: PositiveFloat | None = None
@@ -47,6 +49,8 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.train_layers:
+            self.refuse_unused(["lora_rank", "adapter", "freeze_towers"], "beside train_layers, which freezes the rest")
         if self.adapter:
             self.refuse_unused(["lora_rank", "lora_alpha", "lora_targets"], "with an adapter, which has its own")
         if not self.uses_lora:
@@ -56,6 +60,11 @@ class ModelConfig(Section):
     @property
     def uses_lora(self) -> bool:
         return bool(self.lora_rank or self.adapter)
+
+    @property
+    def trains_part(self) -> bool:
+        """If so, the reference is the actor itself, with that part's first values swapped in."""
+        return self.uses_lora or self.train_layers is not None
 
 
 class Source(Section):
@@ -117,6 +126,8 @@ class DataConfig(Section):
     """Drop and count broken or over-long rows, instead of stopping."""
     rows_per_step: PositiveInt = 16
     """For the offline trainers and for `mixed`: rows, or pairs, in one update, over all ranks."""
+    min_reward: float | None = None
+    """For `sft`: leave out rows whose `reward` is lower, or missing."""
     judge: bool = False
     """Read preference pairs, and train a judge that sees both candidates and gives a verdict."""
     instruction: str | None = None

@@ -12,6 +12,7 @@ from lightrft_like.data.encoding import Encoder
 from lightrft_like.data.layouts import Layouts
 from lightrft_like.data.pair_formats import PairTable
 from lightrft_like.data.pairs import pair_example, pair_samples
+from lightrft_like.data.recorded import is_recorded, recorded_example, recorded_samples, reward_of
 from lightrft_like.data.sources import open_object, open_source
 from lightrft_like.data.splicing import spliced
 from lightrft_like.data.tables import Table
@@ -89,7 +90,14 @@ class Dataset:
                 if str(splits[0]).strip().lower() != part.split.lower():
                     return None
             if not isinstance(part.table, PairTable):
-                example = self.layouts.example(columns, part.table.base)
+                example = (
+                    recorded_example(columns)
+                    if is_recorded(columns)
+                    else self.layouts.example(columns, part.table.base)
+                )
+                if (least := self.config.min_reward) is not None and self.role == "train":
+                    reward = reward_of(example)
+                    return example if reward is not None and reward >= least else None
                 return replace(example, tools=self.tools) if self.tools else example
             pair, swapped = part.table.pair(index, columns, self.layouts)
             return None if pair is None else pair_example(self.encoder, pair, self.task, swapped)
@@ -99,14 +107,18 @@ class Dataset:
         example = self.example(row)
         assert example is not None
         with self.naming(row):
-            if example.sides:
+            if example.recorded and self.task in ("supervised", "replies"):
+                prompt, rollouts = recorded_samples(self.encoder, example)
+            elif example.sides:
                 prompt, rollouts = pair_samples(self.encoder, example.sides, self.task == "scores")
             elif self.task == "supervised":
                 prompt, rollout = supervised_sample(self.encoder, example)
                 rollouts = [rollout]
             else:
                 prompt, rollouts = self.encoder.prompt(self.encoder.render(example), example.media), []
-            lengths = [len((r.context or prompt).ids) + len(r.ids) - 1 for r in rollouts if example.sides]
+            lengths = [
+                len((r.context or prompt).ids) + len(r.ids) - 1 for r in rollouts if example.sides or example.recorded
+            ]
             self.check_length(max(lengths, default=len(prompt.ids)), bool(prompt.media))
         return Group(prompt, rollouts, row, slot, example, labels=example.labels, margin=example.margin)
 

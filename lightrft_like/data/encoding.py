@@ -28,7 +28,10 @@ class Encoder:
         self.lock = threading.RLock()
         self._template = self.processor.chat_template or self.tokenizer.chat_template
         self._bos = self.tokenizer.bos_token
-        self._appends_eos = self.tokenizer("a")["input_ids"][-1] == self.tokenizer.eos_token_id
+        # An encoder's input keeps that end marker; a causal model would stop there.
+        self._appends_eos = (
+            self.tokenizer("a")["input_ids"][-1] == self.tokenizer.eos_token_id and not pretrained.seq2seq
+        )
         tokens = {kind: getattr(self.processor, f"{kind}_token", None) for kind in pretrained.preprocessors}
         tokens["image"] = getattr(self.processor, "boi_token", tokens.get("image"))  # Gemma 3 expands this one
         self._placeholders = {kind: str(token) for kind, token in tokens.items() if token}
@@ -89,6 +92,8 @@ class Encoder:
 
     def is_chat(self, example: Example) -> bool:
         """Whether the chat template applies. A bare string may be meant as it is, or be rendered already."""
+        if example.recorded:
+            return False
         if not example.plain:
             if not self._template:
                 raise RowError("the row holds messages, but the model has no chat template")

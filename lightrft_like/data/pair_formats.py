@@ -12,15 +12,12 @@ from typing import Any, get_args
 from lightrft_like.answers import read_verdict
 from lightrft_like.data.cells import is_blank, parsed
 from lightrft_like.data.layouts import MESSAGES_AS_TEXT, Layouts, message_of
-from lightrft_like.data.parts import media_of
+from lightrft_like.data.parts import kind_of, media_of
+from lightrft_like.data.recorded import best_and_worst, is_recorded, recorded_example
 from lightrft_like.data.tables import Table
 from lightrft_like.data.types import Media, MediaKind, Message, Pair, Row, RowError
 from lightrft_like.errors import UserError
 
-_KINDS: dict[str, MediaKind] = {
-    **dict.fromkeys((".mp4", ".avi", ".mov", ".mkv", ".webm"), "video"),
-    **dict.fromkeys((".wav", ".flac", ".mp3", ".ogg", ".m4a"), "audio"),
-}
 _LABELS = {
     **dict.fromkeys(("a", "1", "1.0", "first", "model_a", "response1", "response_a"), 1.0),
     **dict.fromkeys(("b", "2", "2.0", "second", "model_b", "response2", "response_b"), 0.0),
@@ -58,7 +55,7 @@ class Source:
 
     def media(self, sources: Sequence[Any], kind: MediaKind | None = None, folder: Path | None = None) -> list[Media]:
         """Without a `kind`, the file's name tells."""
-        kind = kind or _KINDS.get(Path(str(sources[0])).suffix.lower(), "image")
+        kind = kind or kind_of(sources[0])
         return [media_of(kind, source, folder or self.base, None) for source in sources]
 
 
@@ -208,6 +205,12 @@ def _genai_video(source: Source) -> Pair:
     return source.pair(videos, _rated(entry["models"], models), {"prompt": entry.get("prompt")})
 
 
+def _recorded(source: Source) -> Pair:
+    best, worst = source.row, source.key
+    replies = ([{"role": "assistant", "content": row["completion"]}] for row in (best, worst))
+    return Pair(recorded_example(best | {"rival": worst}), (next(replies), next(replies)), _FIRST)
+
+
 def _ranked_pairs(rows: list[Row]) -> Iterator[tuple[int, Any]]:
     """ImageRewardDB has a row per image."""
     by_prompt = defaultdict(list)
@@ -264,6 +267,8 @@ class PairTable(Table):
         first = next(filter(None, self._readable()), {})
         if first and all(isinstance(entry, dict) and "models" in entry for entry in first.values()):
             return _genai_video, [(0, (name, both)) for name in first for both in _model_pairs(first[name]["models"])]
+        if is_recorded(first):
+            return _recorded, list(best_and_worst(self._readable()))
         read = next((read for names, read in _FORMATS if names <= _lowered(first).keys()), None)
         if read is None and first:
             raise UserError(f"{self.name}: no preference pairs in the columns {list(first)}; expected chosen, rejected")

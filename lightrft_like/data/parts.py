@@ -11,7 +11,15 @@ _MARKER = re.compile(r"<(image|video|audio)(?:[ _]?(\d+))?>")
 _PART_KINDS: dict[str, MediaKind] = {
     name: kind for kind in ("image", "video", "audio") for name in (kind, f"{kind}_url", f"input_{kind}")
 }
+_SUFFIX_KINDS: dict[str, MediaKind] = {
+    **dict.fromkeys((".mp4", ".avi", ".mov", ".mkv", ".webm"), "video"),
+    **dict.fromkeys((".wav", ".flac", ".mp3", ".ogg", ".m4a"), "audio"),
+}
 Part = dict[str, Any]
+
+
+def kind_of(name: Any) -> MediaKind:
+    return _SUFFIX_KINDS.get(Path(str(name)).suffix.lower(), "image")
 
 
 def place_media(

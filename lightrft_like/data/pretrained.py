@@ -14,6 +14,7 @@ from lightrft_like.config import ModelConfig
 from lightrft_like.data.types import MediaKind
 from lightrft_like.errors import UserError, first_line, suggestion
 
+_SEQ2SEQ = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
 _PREPROCESSORS: dict[MediaKind, str] = {
     "image": "image_processor",
     "video": "video_processor",
@@ -42,8 +43,9 @@ class Pretrained:
             self.multimodal = bool({"vision_config", "audio_config", "encoder_config"} & set(self.config.sub_configs))
             loader: Any = transformers.AutoProcessor if self.multimodal else transformers.AutoTokenizer
             self.processor: Any = loader.from_pretrained(self.path, **config.processor_kwargs | trust)
-        if self.config.is_encoder_decoder:
-            raise UserError(f"{key}: '{self.path}' is an encoder-decoder model; only causal models are supported")
+        self.seq2seq = bool(self.config.is_encoder_decoder)
+        if self.seq2seq and (self.multimodal or self.config.model_type not in _SEQ2SEQ):
+            raise UserError(f"{key}: '{self.path}' is an encoder-decoder model that does not take text alone")
         self.tokenizer: Any = getattr(self.processor, "tokenizer", self.processor)
         self.preprocessors = {
             kind: part for kind, name in _PREPROCESSORS.items() if (part := getattr(self.processor, name, None))
@@ -84,8 +86,8 @@ class Pretrained:
             return "AutoModelForImageTextToText"
         if self.multimodal and kind in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES:
             return "AutoModelForMultimodalLM"
-        if self.multimodal and kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
-            return "AutoModelForSeq2SeqLM"  # where transformers files its audio-language models
+        if (self.multimodal or self.seq2seq) and kind in _SEQ2SEQ:
+            return "AutoModelForSeq2SeqLM"  # also where transformers files its audio-language models
         return "AutoModelForCausalLM"
 
     @property

@@ -13,6 +13,8 @@ _HEADER_TOKENS = 3
 
 def supervised_sample(encoder: Encoder, example: Example) -> tuple[Prompt, Rollout]:
     """The whole row is the prompt, since media may come at any point; the rollout's mask reaches back into it."""
+    if encoder.pretrained.seq2seq:
+        return _translation(encoder, example)
     text, ids, spans = trained_spans(encoder, example)
     prompt = encoder.prompt(text, example.media) if example.media else Prompt(ids, text)
     mask = torch.zeros(len(prompt.ids), dtype=torch.bool)
@@ -26,6 +28,15 @@ def supervised_sample(encoder: Encoder, example: Example) -> tuple[Prompt, Rollo
         mask[start + shift : stop + shift] = True
     closing = missing_end(encoder, ids[spans[-1][1] - 1])
     return prompt, Rollout(closing, torch.cat([mask[1:], torch.ones(len(closing), dtype=torch.bool)]))
+
+
+def _translation(encoder: Encoder, example: Example) -> tuple[Prompt, Rollout]:
+    """For an encoder-decoder model: the last turn is the decoder's, and all before it the encoder's."""
+    if len(example.messages) < 2:
+        raise RowError("an encoder-decoder model needs a prompt and a completion")
+    ids = encoder.tokenize(encoder.content(example.messages[-1]))["input_ids"]
+    ids += missing_end(encoder, ids[-1])
+    return encoder.prompt(encoder.render(example, example.messages[:-1]), []), Rollout(ids, torch.ones(len(ids)).bool())
 
 
 def trained_spans(encoder: Encoder, example: Example) -> tuple[str, list[int], list[tuple[int, int]]]:

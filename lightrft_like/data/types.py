@@ -29,10 +29,14 @@ class Media:
 
     @property
     def reference(self) -> str:
-        """How messages and trajectories name it; embedded media is found again by its row."""
+        """How messages name it; embedded media is found again by its row."""
         if isinstance(self.source, Path) or (isinstance(self.source, str) and not self.source.startswith("data:")):
             return str(self.source)
         return f"embedded {self.kind}"
+
+    @property
+    def absolute(self) -> str:
+        return str(self.source.absolute()) if isinstance(self.source, Path) else self.reference
 
 
 @dataclass
@@ -47,6 +51,7 @@ class Example:
     tools: list[Any] | None = None  # descriptions for the chat template
     prefilled: bool = False  # the prompt ends in the assistant's opening words, which the response continues
     origins: dict[str, str] = field(default_factory=dict)  # which column filled each role
+    recorded: bool = False  # a line of a run's trajectories, whose prompt is rendered and whose ids are known
     sides: "list[Example]" = field(default_factory=list)  # of a preference pair: this prompt with each candidate
     labels: dict[str, float] = field(default_factory=dict)  # per aspect: 1 if the first side wins, 0.5 for a tie, or 0
     margin: float = 0.0
@@ -70,7 +75,7 @@ class Prompt:
     text: str = ""  # as rendered by the chat template
     media: dict[str, Any] = field(default_factory=dict)  # the processor's outputs, for a batch of one
     patches: int = 0  # roughly the tokens that the towers compute, which can be many times those in `ids`
-    tower_outputs: dict[Any, Any] = field(default_factory=dict)  # of frozen towers, kept between passes
+    tower_outputs: dict[Any, Any] = field(default_factory=dict)  # of frozen towers and layers, kept between passes
     # For engines that run the processor themselves: one placeholder per item, and the items by kind.
     bare_ids: list[int] = field(default_factory=list)
     decoded: dict[MediaKind, list[Any]] = field(default_factory=dict)  # pictures; (frames, metadata); (wave, rate)

@@ -31,6 +31,8 @@ def make_engine(
         if config.tensor_parallel > 1:
             raise UserError(f"rollout.tensor_parallel has no effect on `native`, which was chosen because {reason}")
         return NativeEngine(config, pretrained, strategy)
+    if pretrained.seq2seq:
+        raise UserError("rollout.engine: only `native` samples from an encoder-decoder model")
     require_extra(name, "rollout.engine", name)
     if (ranks := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) % config.tensor_parallel:
         raise UserError(f"rollout.tensor_parallel: {config.tensor_parallel} does not divide a node's {ranks} rank(s)")
@@ -43,6 +45,8 @@ def choose_engine(config: RolloutConfig, pretrained: Pretrained, device: str, qu
     """The engine that `auto` stands for, and why."""
     if device != "cuda":
         return "native", "there is no GPU"
+    if pretrained.seq2seq:
+        return "native", "only it samples from an encoder-decoder model"
     if quantised:
         return "native", "only it samples from the 4-bit weights themselves"
     architecture = (pretrained.whole_config.architectures or [""])[0]

@@ -14,12 +14,13 @@ from lightrft_like.engines.base import Engine, Request
 from lightrft_like.engines.packed import packed_projections
 from lightrft_like.engines.sampling import Sampler
 from lightrft_like.engines.scheduler import Scheduler, bytes_per_token, plan_capacity
-from lightrft_like.engines.stock import generate_stock
+from lightrft_like.engines.stock import generate_seq2seq, generate_stock
 from lightrft_like.models.actor import Actor
 from lightrft_like.strategies import Runner, Strategy
 from lightrft_like.strategies.placement import memory_of
 
 _MAX_SEQUENCES = 1024  # bounds the [sequences, vocabulary] logits
+_SEQ2SEQ_SEQUENCES = 128
 _PACKING_PAYS_FROM = 16  # new tokens
 
 
@@ -71,6 +72,10 @@ class NativeEngine(Engine):
                 self._scheduler = None
             if finished or expecting:
                 return finished
+        if self._unshared and self.sampler.pretrained.seq2seq:
+            count = max(1, _SEQ2SEQ_SEQUENCES // len(self._unshared[0].seeds))
+            requests = [self._unshared.popleft() for _ in range(min(count, len(self._unshared)))]
+            return generate_seq2seq(self._actor, self.sampler, requests)
         if self._unshared:
             request = self._unshared.popleft()
             return {request: generate_stock(self._actor, self.sampler, request)}

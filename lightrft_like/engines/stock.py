@@ -1,5 +1,6 @@
 """Sampling for models that cannot share a prompt: transformers keeps their cache or state, and we draw the tokens."""
 
+from collections import deque
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from lightrft_like.engines.sampling import Sample, Sampler
 from lightrft_like.models.actor import Actor
 from lightrft_like.models.hooks import attribute_set
 from lightrft_like.models.media import stock_inputs
+from lightrft_like.models.seq2seq import Seq2SeqBackbone
 
 
 def generate_stock(actor: Actor, sampler: Sampler, request: Request) -> list[Rollout]:
@@ -24,10 +26,13 @@ def generate_stock(actor: Actor, sampler: Sampler, request: Request) -> list[Rol
 
 
 def _generate(actor: Actor, sampler: Sampler, samples: list[Sample]) -> None:
+    states: deque[Tensor] = deque(maxlen=1)  # what last reached the output layer
+
     def choose(_: Tensor, logits: Tensor) -> Tensor:
         running = [row for row, sample in enumerate(samples) if not sample.finish_reason]
         if running:
-            sampler.extend([samples[row] for row in running], logits[running, : actor.shape.vocabulary].float())
+            own = logits[running, : actor.shape.vocabulary].float()
+            sampler.extend([samples[row] for row in running], actor.guided(own, states[0][running, -1]))
         forced = torch.full_like(logits, -torch.inf)
         forced[range(len(samples)), [sample.ids[-1] for sample in samples]] = 0
         return forced
@@ -44,10 +49,35 @@ def _generate(actor: Actor, sampler: Sampler, samples: list[Sample]) -> None:
     }
     settings = GenerationConfig(do_sample=False, max_new_tokens=sampler.config.max_new_tokens, use_cache=True)
     # `generate` fills every setting that is left open from the checkpoint's own, so those are put aside.
-    with actor.backbone.stock() as model, attribute_set(model, "generation_config", GenerationConfig()):
+    with (
+        actor.backbone.stock() as model,
+        attribute_set(model, "generation_config", GenerationConfig()),
+        model.get_output_embeddings().register_forward_pre_hook(lambda _, given: states.append(given[0])),
+    ):
         model.generate(
             **inputs,
             generation_config=settings,
             logits_processor=LogitsProcessorList([choose]),
             stopping_criteria=StoppingCriteriaList([finished]),
         )
+
+
+def generate_seq2seq(actor: Actor, sampler: Sampler, requests: list[Request]) -> dict[Request, list[Rollout]]:
+    """Several groups at once, since padding does no harm in an encoder."""
+    backbone = actor.backbone
+    assert isinstance(backbone, Seq2SeqBackbone)
+    samples = {request: [Sample(request, member) for member in range(len(request.seeds))] for request in requests}
+    running, cache = [sample for own in samples.values() for sample in own], None
+    encoded = backbone.encode([request.prompt for request in requests], [len(request.seeds) for request in requests])
+    while running:
+        ids = torch.tensor([sample.ids[-1:] or [backbone.start] for sample in running], device=backbone.device)
+        states, output = backbone.before_head(
+            encoded | {"decoder_input_ids": ids, "past_key_values": cache, "use_cache": True}
+        )
+        sampler.extend(running, actor.logits(states))
+        cache, rows = output.past_key_values, [row for row, sample in enumerate(running) if not sample.finish_reason]
+        if 0 < len(rows) < len(running):
+            cache.batch_select_indices(index := torch.tensor(rows, device=backbone.device))
+            encoded = backbone.encoded(encoded["encoder_outputs"][0][index], encoded["attention_mask"][index])
+        running = [running[row] for row in rows]
+    return {request: [sample.rollout() for sample in own] for request, own in samples.items()}

@@ -25,7 +25,10 @@ class Actor(nn.Module):
     def logits(self, states: Tensor) -> Tensor:
         """[sequences, hidden] -> [sequences, vocabulary], for sampling."""
         projected = self.backbone.model.get_output_embeddings()(states)
-        return self.shape.finish(projected[:, : self.shape.vocabulary], 1.0)
+        return self.guided(self.shape.finish(projected[:, : self.shape.vocabulary], 1.0), states)
+
+    def guided(self, logits: Tensor, states: Tensor) -> Tensor:
+        return logits
 
 
 class Critic(nn.Module):

@@ -1,7 +1,7 @@
 """A stock model up to its output layer, run on groups of samples."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -18,6 +18,7 @@ from lightrft_like.models import experts, media
 from lightrft_like.models.attention import SHARED_ATTENTION, Attend, Call, Segments, across
 from lightrft_like.models.batching import Layout, MicroBatch, Packer, fed, filler
 from lightrft_like.models.hooks import attribute_set, forward_replaced
+from lightrft_like.models.trunk import reused
 
 # How samples are laid out: a group in one row; a padded row each; or, where a model's mask depends on its media and
 # cannot be shared, one sample to a pass.
@@ -36,6 +37,7 @@ class Backbone(nn.Module):
         self.text_config = self.decoder.config if multimodal else model.config
         self._stock_attention = self.text_config._attn_implementation
         self.fixed_towers: dict[str, nn.Module] = {}  # those whose outputs can be reused
+        self.trunk: tuple[nn.Module, ...] = ()  # the frozen layers below those that train
 
     @property
     def decoder(self) -> Any:
@@ -74,6 +76,9 @@ class Backbone(nn.Module):
         with attribute_set(self.text_config, "_attn_implementation", self._stock_attention):
             yield self.model
 
+    def stock_inputs(self, prompt: Prompt, continuation: list[int]) -> media.Inputs:
+        return media.stock_inputs(prompt, continuation, self.device)
+
     def drop_head(self) -> int:
         """For a model with another head. Returns the width of the states."""
         head = self.model.get_output_embeddings()
@@ -88,6 +93,23 @@ class Backbone(nn.Module):
             raise UserError("model.freeze_towers has no effect: this model has no vision or audio tower")
         for tower in self.fixed_towers.values():
             tower.requires_grad_(False)
+
+    def freeze_trunk(self, trained: int) -> None:
+        """All but the decoder's top layers, its last norm, and an output layer that is not tied to the embeddings."""
+        inside = set(self.decoder.modules())
+        layers = [layer for layer in self.layers if layer in inside]
+        if trained >= len(layers):
+            raise UserError(f"model.train_layers: the decoder has {len(layers)} layers that can be told apart")
+        late = {*self.decoder.parameters(), *self.model.get_output_embeddings().parameters()}
+        first, reached = next(layers[-trained].parameters()), False
+        for (
+            parameter
+        ) in self.model.parameters():  # in the order of the forward pass; a tied one comes where it first does
+            reached = reached or parameter is first
+            parameter.requires_grad_(reached and parameter in late)
+        self.fixed_towers = self.towers
+        if not getattr(self.text_config, "num_kv_shared_layers", 0):  # there, top layers read lower ones' keys
+            self.trunk = tuple(layers[:-trained])
 
     def towers_remembered(self, prompt: Prompt) -> AbstractContextManager[None]:
         return media.remembering(self.fixed_towers, prompt.tower_outputs, self.model.name_or_path)
@@ -118,7 +140,10 @@ class Backbone(nn.Module):
         room = size - len(batch[0].prompt.ids) if self.path == "single" else 0
         recorded = [self._record(group.prompt, room) for group in batch]
         options = {"output_router_logits": True} if with_imbalance else {}
-        states, output = self._run(self._inputs(layout, recorded, ranks) | options)
+        inputs = self._inputs(layout, recorded, ranks) | options
+        reusable = self.trunk and self.shared and not (ranks or with_imbalance)
+        with reused(self.trunk, batch, self.model.name_or_path) if reusable else nullcontext():
+            states, output = self._run(inputs)
         places = layout.predictors.to(device) - first
         own = ((places >= 0) & (places < len(states))).nonzero()[:, 0]
 
@@ -187,7 +212,10 @@ class Backbone(nn.Module):
         if self.multimodal:
             output = self.decoder(**inputs)
             return output.last_hidden_state.flatten(0, 1), output
-        # Some models transform the decoder's output before their output layer, so take what reaches that layer.
+        return self.before_head(inputs)
+
+    def before_head(self, inputs: media.Inputs) -> tuple[Tensor, Any]:
+        """Some models transform the decoder's output before their output layer, so take what reaches that layer."""
         reached = []
 
         def intercept(states: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from lightrft_like.models.head import HeadShape
 from lightrft_like.models.lora import add_adapter
 from lightrft_like.models.probe import choose_path, measure_head
 from lightrft_like.models.scalar import ScalarModel, stored_head
+from lightrft_like.models.seq2seq import Seq2SeqBackbone
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class ModelLoader:
             model = read_model(config, pretrained, headless, **quantised) if real else empty_model(config, pretrained)
             for parameter in model.parameters():  # some constructors fix a table that `from_pretrained` frees again
                 parameter.requires_grad_(parameter.is_floating_point())
-            backbone = Backbone(model, pretrained.multimodal)
+            backbone = (Seq2SeqBackbone if pretrained.seq2seq else Backbone)(model, pretrained.multimodal)
             if config.uses_lora:
                 add_adapter(model, config, backbone.towers if config.freeze_towers else {}, real)
                 model.eval()
@@ -72,6 +73,8 @@ class ModelLoader:
         backbone.take(path)
         if config.freeze_towers:
             backbone.freeze_towers()
+        if config.train_layers:
+            backbone.freeze_trunk(config.train_layers)
         if config.gradient_checkpointing:
             backbone.checkpoint_layers()
         return Actor(backbone, shape)

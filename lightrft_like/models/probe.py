@@ -11,7 +11,6 @@ from torch import Tensor
 from lightrft_like.data.encoding import Encoder
 from lightrft_like.data.types import Example, Group, Media, Prompt, Rollout
 from lightrft_like.errors import UserError, first_line
-from lightrft_like.models import media
 from lightrft_like.models.actor import Actor
 from lightrft_like.models.backbone import Backbone, Path
 from lightrft_like.models.batching import rollouts_of
@@ -40,7 +39,7 @@ def measure_head(backbone: Backbone, vocabulary: int) -> HeadShape:
         return values
 
     with backbone.stock() as model, forward_replaced(head, ramp):
-        logits = model(**media.stock_inputs(Prompt([0, 1]), [], backbone.device), use_cache=False).logits[0, -1]
+        logits = model(**backbone.stock_inputs(Prompt([0, 1]), []), use_cache=False).logits[0, -1]
     scale, ceiling = logits[0].item() / small, logits[1].item()
     softcap = ceiling if ceiling < scale * large / 2 else None
     return HeadShape(min(vocabulary, head.out_features), scale, softcap)
@@ -94,7 +93,7 @@ def _groups(tokens: Sequence[int], prompts: Sequence[Prompt]) -> list[Group]:
 
 def _stock_logprobs(actor: Actor, group: Group, rollout: Rollout) -> Tensor:
     backbone, kept = actor.backbone, len(rollout.ids) + 1
-    inputs = media.stock_inputs(group.prompt, rollout.ids, backbone.device)
+    inputs = backbone.stock_inputs(group.prompt, rollout.ids)
     with backbone.stock() as model, backbone.towers_remembered(group.prompt):
         if "logits_to_keep" in inspect.signature(model.forward).parameters:
             inputs["logits_to_keep"] = kept
@@ -103,6 +102,8 @@ def _stock_logprobs(actor: Actor, group: Group, rollout: Rollout) -> Tensor:
 
 
 def _other_layers(backbone: Backbone) -> str | None:
+    if backbone.model.config.is_encoder_decoder:
+        return "it is an encoder-decoder model, whose encoder runs once per group"
     kinds = set(getattr(backbone.text_config, "layer_types", None) or ()) - _ATTENTION_LAYERS
     if kinds or getattr(backbone.model, "_is_stateful", False):
         return f"its {', '.join(sorted(kinds)) or 'recurrent'} layers carry state from one token to the next"

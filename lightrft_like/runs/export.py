@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+from safetensors.torch import save_file
+from torch.nn import ModuleDict
 from transformers import GenerationConfig
 
 from lightrft_like.config import Config
@@ -10,6 +12,7 @@ from lightrft_like.config.rewards import TRAINED_INPUT
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.models.backbone import Backbone
 from lightrft_like.models.hooks import attribute_set
+from lightrft_like.models.ilql import HEADS_FILE, make_heads
 from lightrft_like.models.loading import read_model
 from lightrft_like.models.lora import add_adapter
 from lightrft_like.models.scalar import make_head, save_scalar
@@ -32,7 +35,14 @@ def export_checkpoint(
     wrapper = add_adapter(model, config.model, towers) if config.model.uses_lora else None
     if scalar:
         model.score = make_head(model.get_output_embeddings().in_features, config.reward_model)
-    read_weights(checkpoint, part, {name: parameter.detach() for name, parameter in model.named_parameters()})
+    heads = (
+        make_heads(model, min(pretrained.vocabulary, model.get_output_embeddings().out_features))
+        if command == "ilql"
+        else ModuleDict()
+    )
+    read_weights(
+        checkpoint, part, {name: p.detach() for owner in (model, heads) for name, p in owner.named_parameters()}
+    )
     if wrapper and adapter_dir and not scalar:  # an adapter alone would lack the head
         wrapper.save_pretrained(_staging(adapter_dir))
         _finish(adapter_dir, pretrained)
@@ -47,6 +57,10 @@ def export_checkpoint(
                 save_scalar(model, pretrained, config.reward_model, _staging(model_dir))
             else:
                 model.save_pretrained(_staging(model_dir))
+        if heads:
+            save_file(
+                heads.state_dict(), files.partial(model_dir) / HEADS_FILE, {"guidance": str(config.ilql.guidance)}
+            )
         generation.to_json_file(files.partial(model_dir) / "generation_config.json")
         _finish(model_dir, pretrained)
 

@@ -17,7 +17,8 @@ def split_units(module: Any) -> tuple[list[nn.Module], list[nn.Module]]:
     """The decoder's layers, and all modules outside them."""
     layers: list[nn.Module] = []
     inside: set[nn.Module] = set()
-    decoder = set(module.backbone.decoder.modules())
+    backbone = module.backbone
+    decoder = set((backbone.decoder if backbone.multimodal else backbone.model).modules())  # a text encoder always runs
     uses = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
     for layer in module.backbone.layers:
         # A layer that shares a weight with another (Zamba) would get a copy of its own.

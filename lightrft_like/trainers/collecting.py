@@ -41,9 +41,8 @@ class Collector:
         if config.rollout.has_episodes:
             stage = Stage(config.rollout, job.train.encoder, tools, environment, job.train.limit)
             job.train.tools = job.eval.tools = stage.tools.descriptions
-        self.engine = make_engine(
-            config.rollout, job.pretrained, job.strategy, job.train.limit, config.model.load_in_4bit
-        )
+        rollout = config.rollout.model_copy(update={"engine": "native"}) if job.command == "ilql" else config.rollout
+        self.engine = make_engine(rollout, job.pretrained, job.strategy, job.train.limit, config.model.load_in_4bit)
         self.maker = ExperienceMaker(config.rollout, self.engine, job.pretrained, config.run.seed, stage)
 
     def start(self, actor: Runner) -> None:

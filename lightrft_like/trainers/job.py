@@ -73,7 +73,7 @@ class Trainer(ABC):
         self.state: dict[str, Any] = {}  # small values that a resume needs, as JSON
         self.averages: dict[str, MovingAverage] = {}  # a checkpoint holds these and the learners
 
-    def check_row(self, example: Example) -> None:  # noqa: B027 - optional
+    def check_row(self, role: str, example: Example) -> None:  # noqa: B027 - optional
         """Raise RowError if this trainer cannot use the row."""
 
     def check_data(self, role: str, survey: Survey) -> None:  # noqa: B027 - optional
@@ -87,7 +87,7 @@ class Trainer(ABC):
         job = self.job
         return (
             InitialWeights(self.learners["actor"])
-            if job.config.model.uses_lora
+            if job.config.model.trains_part
             else job.strategy.frozen(models.actor())
         )
 

@@ -34,9 +34,8 @@ class Loop:
         job, config = self.job, self.job.config
         self.settings, self.world = config.run, job.world
         self.checkpoints = Checkpoints(folder.checkpoints, config.run.keep_checkpoints, job.world)
-        surveys = {data.role: survey(data, job.world, trainer.check_row) for data in (job.train, job.eval) if data}
-        if job.mixed:
-            surveys["mixed"] = survey(job.mixed, job.world, lambda example: None)
+        datasets = filter(None, (job.train, job.eval, job.mixed))
+        surveys = {data.role: survey(data, job.world, partial(trainer.check_row, data.role)) for data in datasets}
         for role, found in surveys.items():
             trainer.check_data(role, found)
         self.survey = surveys["train"]

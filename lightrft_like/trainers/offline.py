@@ -32,7 +32,7 @@ class OfflineTrainer(Trainer):
             groups = feed.take(self.rows_per_step)
         with job.phase("update"):
             dealer = Dealer(job.strategy, job.train)
-            sums = self.run(dealer, dealer.share(groups))
+            sums = self.run(dealer, self.shared(dealer, groups))
             norm = self.learners["actor"].step(rate) if sums["tokens"] else 0.0
         totals = {"grad_norm": norm, "learning_rate": rate, "completion_tokens": sums["tokens"]}
         return self.metrics(sums) | totals, []
@@ -42,8 +42,11 @@ class OfflineTrainer(Trainer):
         job, size, dealer = self.job, self.rows_per_step, Dealer(self.job.strategy, self.job.eval)
         sums: Counter[str] = Counter()
         for groups in batches_of(job.eval, rows, size, job.world):
-            sums.update(self.run(dealer, dealer.share(groups)))
+            sums.update(self.run(dealer, self.shared(dealer, groups)))
         return {f"eval/{name}": value for name, value in self.metrics(sums).items()}
+
+    def shared(self, dealer: Dealer, own: list[Group]) -> list[Group]:
+        return dealer.share(own)
 
     def score(self, evaluation: Record) -> float | None:
         return None if evaluation["eval/loss"] is None else -evaluation["eval/loss"]

@@ -51,8 +51,9 @@ class OnlineTrainer(Trainer):
         if config.rollout.truncates:
             log.warning("With top_k or top_p, samples come from a narrower distribution than the one being trained.")
 
-    def check_row(self, example: Example) -> None:
-        self.collector.scorer.check_row(example)
+    def check_row(self, role: str, example: Example) -> None:
+        if role != "mixed":
+            self.collector.scorer.check_row(example)
 
     def check_data(self, role: str, survey: Survey) -> None:
         if role == "mixed":

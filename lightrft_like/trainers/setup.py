@@ -23,7 +23,13 @@ from lightrft_like.trainers.heap import keep_freed_memory
 from lightrft_like.trainers.job import Job, Trainer
 from lightrft_like.trainers.loop import Loop
 
-_TASKS: dict[str, Task] = {"train": "prompts", "sft": "supervised", "dpo": "replies", "reward": "scores"}
+_TASKS: dict[str, Task] = {
+    "train": "prompts",
+    "sft": "supervised",
+    "dpo": "replies",
+    "reward": "scores",
+    "ilql": "supervised",
+}
 _ADAPTER_SHARE = 0.02  # of a model's parameters, generously
 
 
@@ -53,6 +59,8 @@ def _make_job(config: Config, command: str, world: World, data: Any, eval_data: 
         raise UserError("data.train is required")
     transformers.set_seed(config.run.seed % 2**32)
     pretrained = Pretrained(config.model)
+    if pretrained.seq2seq and (command in ("dpo", "reward") or config.rollout.has_episodes or config.data.judge):
+        raise UserError("model.path: an encoder-decoder model takes neither preference pairs nor episodes")
     if command == "reward":
         pretrained.keep_layers(config.reward_model.layer)
     if config.optim.aux_loss_coef and not getattr(pretrained.config.get_text_config(), "num_experts_per_tok", None):
@@ -62,6 +70,14 @@ def _make_job(config: Config, command: str, world: World, data: Any, eval_data: 
     train, held_out = (
         Dataset(*given, encoder, _TASKS[command], limit) for given in (("train", data), ("eval", eval_data))
     )
+    if command == "ilql" and config.rewards:  # it is evaluated by what its guided samples earn
+        held_out = Dataset(
+            "eval",
+            eval_data,
+            encoder,
+            "prompts",
+            _prompt_limit(config, pretrained.context, config.rollout.max_new_tokens),
+        )
     mixed = Dataset("mixed", None, encoder, "supervised", pretrained.context)
     may_shard = config.strategy.name == "auto" and world.size > 1 and not config.model.load_in_4bit
     footprint = _footprint(config, pretrained, command) if may_shard else None
@@ -85,4 +101,7 @@ def _footprint(config: Config, pretrained: Pretrained, command: str) -> Footprin
     learners = size * (2 if config.algorithm.has_critic else 1)
     if config.model.uses_lora:
         return Footprint(int(learners * _ADAPTER_SHARE), learners, config.optim.optimizer)
+    if layers := config.model.train_layers:
+        share = min(1.0, (layers + 1) / pretrained.config.get_text_config().num_hidden_layers)
+        return Footprint(int(learners * share), int(learners * (1 - share)), config.optim.optimizer)
     return Footprint(learners, size if config.needs_reference(command) else 0, config.optim.optimizer)

@@ -72,7 +72,7 @@ def trajectories(step: int, groups: Sequence[Group]) -> list[Record]:
             "group": group.slot,
             "prompt": group.prompt.text,
             "prompt_ids": group.prompt.ids,
-            "media": [media.reference for media in group.example.media] if group.example else [],
+            "media": [media.absolute for media in group.example.media] if group.example else [],
             "completion": rollout.text,
             "completion_ids": rollout.ids,
             "logprobs": rollout.arrays["sampler_logprobs"].tolist(),

@@ -1,0 +1,51 @@
+"""A sweep's configuration: a run's, and one more section."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from lightrft_like.config.base import Section
+from lightrft_like.config.root import Config
+
+
+class Range(Section):
+    low: int | float
+    high: int | float
+    log: bool = False
+    step: PositiveInt | PositiveFloat | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.low >= self.high or (self.log and (self.low <= 0 or self.step)):
+            raise ValueError("low must be below high; with log, it must be positive, and there is no step")
+        return self
+
+
+class SweepSection(Section):
+    space: dict[str, list[Any] | Range] = Field(min_length=1)
+    """Dotted keys, each with a list of values or a range, {low, high, log, step}. Whole bounds give whole numbers."""
+    command: Literal["train", "sft", "dpo", "reward", "ilql"] = "train"
+    """What each trial runs."""
+    search: Literal["grid", "random", "bayes"] = "bayes"
+    """`grid` needs lists; `bayes` is Optuna's TPE."""
+    trials: PositiveInt | None = None
+    """Default: the whole grid, or 20."""
+    metric: str = "eval/reward"
+    """A trial's result is the last value of this in its metrics."""
+    goal: Literal["max", "min"] = "max"
+    """Which way is better."""
+    prune: bool = False
+    """Stop a trial whose metric is worse than the median of the finished ones at the same step."""
+    ranks: PositiveInt = 1
+    """Above 1, each trial runs under torchrun on this node."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key, values in self.space.items():
+            if values == [] or (self.search == "grid" and isinstance(values, Range)):
+                raise ValueError(f"space.{key}: give a list of values")
+        return self
+
+
+class SweepConfig(Config):
+    sweep: SweepSection

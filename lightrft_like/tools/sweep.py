@@ -1,0 +1,197 @@
+"""`lightrft-like sweep`: trials one after another, each an ordinary run in a process of its own."""
+
+import csv
+import ctypes
+import fcntl
+import io
+import itertools
+import json
+import logging
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lightrft_like.config import Config, dotted_fields, load_config
+from lightrft_like.config.sweep import Range, SweepConfig
+from lightrft_like.errors import TrainingError, UserError, import_extra, suggestion
+from lightrft_like.runs import files
+from lightrft_like.runs.folder import read_records
+from lightrft_like.runs.progress import messages_shown
+
+log = logging.getLogger(__name__)
+_POLL_SECONDS = 1.0
+_STOP_SECONDS = 600  # for a trial to save, once it is told to stop
+_MAY_CHANGE = ("trials", "ranks", "prune")
+
+
+def _stop_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(1, signal.SIGTERM)  # PR_SET_PDEATHSIG
+
+
+class Sweep:
+    def __init__(self, config: SweepConfig) -> None:
+        self.optuna = import_extra("optuna", "sweep", "sweep")
+        self.optuna.logging.set_verbosity(logging.ERROR)
+        self.settings, self.folder = config.sweep, Path(config.run.output_dir).expanduser()
+        self.base = Config(**{name: getattr(config, name) for name in Config.model_fields})
+        known = dict(dotted_fields())
+        for key in self.settings.space:
+            if key == "run.output_dir" or not any(key == name or key.startswith(f"{name}.") for name in known):
+                raise UserError(f"sweep.space: '{key}' is no setting that can be searched.{suggestion(key, known)}")
+        # Optuna stores plain values only, so a choice is its JSON.
+        self.choices = {
+            k: [json.dumps(v) for v in own] for k, own in self.settings.space.items() if isinstance(own, list)
+        }
+
+    def run(self) -> None:
+        optuna, settings, states = self.optuna, self.settings, self.optuna.trial.TrialState
+        self.study = optuna.create_study(
+            storage=f"sqlite:///{self.folder / 'sweep.db'}",
+            study_name="sweep",
+            direction={"max": "maximize", "min": "minimize"}[settings.goal],
+            pruner=optuna.pruners.MedianPruner(2, 1) if settings.prune else optuna.pruners.NopPruner(),
+            load_if_exists=True,
+        )
+        self._claim()
+        grid = (
+            [dict(zip(self.choices, own, strict=True)) for own in itertools.product(*self.choices.values())]
+            if settings.search == "grid"
+            else []
+        )
+        total = min(settings.trials or len(grid), len(grid)) if grid else settings.trials or 20
+        while (number := sum(trial.state.is_finished() for trial in self.study.trials)) < total:
+            kind = optuna.samplers.TPESampler if settings.search == "bayes" else optuna.samplers.RandomSampler
+            self.study.sampler = kind(seed=(self.base.run.seed * 100_003 + number) % 2**32)  # also after a restart
+            if grid and len(self.study.trials) == number:
+                self.study.enqueue_trial(grid[number])
+            interrupted = self.study.get_trials(states=[states.RUNNING])
+            self._try(optuna.trial.Trial(self.study, interrupted[0]._trial_id) if interrupted else self.study.ask())
+            self._write_table()
+        log.info("%s", self._write_table().rstrip())
+        if not self.study.get_trials(states=[states.COMPLETE]):
+            raise TrainingError(f"no trial finished; see {self.folder / 'trials.csv'}")
+        best = self._trial_folder(self.study.best_trial.number)
+        files.write_text(self.folder / "best.yaml", (best / "config.yaml").read_text(encoding="utf-8"))
+        log.info("The best is %s, and its configuration is %s.", best, self.folder / "best.yaml")
+
+    def _claim(self) -> None:
+        own, stored = self.settings.model_dump(mode="json", exclude=set(_MAY_CHANGE)), self.study.user_attrs
+        if not stored:
+            self.study.set_user_attr("given", {"sweep": own, "run": self.base.model_dump(mode="json")})
+            return
+        changed = [f"sweep.{key}" for key in own if own[key] != stored["given"]["sweep"].get(key)]
+        if changed := changed + self.base.conflicts(load_config(stored["given"]["run"])):
+            raise UserError(
+                f"run.output_dir: '{self.folder}' holds another sweep; use a new folder ({'; '.join(changed)})"
+            )
+
+    def _trial_folder(self, number: int) -> Path:
+        return self.folder / f"trial-{number:03d}"
+
+    def _suggest(self, trial: Any, key: str, values: list[Any] | Range) -> Any:
+        if isinstance(values, list):
+            return json.loads(trial.suggest_categorical(key, self.choices[key]))
+        if isinstance(values.low, int) and isinstance(values.high, int) and not isinstance(values.step, float):
+            return trial.suggest_int(key, values.low, values.high, step=values.step or 1, log=values.log)
+        return trial.suggest_float(key, values.low, values.high, step=values.step, log=values.log)
+
+    def _try(self, trial: Any) -> None:
+        states, folder = self.optuna.trial.TrialState, self._trial_folder(trial.number)
+        values = {key: self._suggest(trial, key, own) for key, own in self.settings.space.items()}
+        log.info("Trial %d: %s", trial.number, json.dumps(values))
+        try:
+            config = load_config(self.base, values | {"run.output_dir": str(folder)})
+            result = self._watch(trial, config, folder)
+            self.study.tell(trial, result, states.PRUNED if result is None else states.COMPLETE)
+        except (UserError, TrainingError) as error:
+            log.warning("Trial %d failed: %s", trial.number, error)
+            trial.set_user_attr("error", str(error))
+            self.study.tell(trial, state=states.FAIL)
+
+    def _watch(self, trial: Any, config: Config, folder: Path) -> float | None:
+        """The trial's result; None if it was pruned."""
+        given, output, metric = folder.with_suffix(".yaml"), folder.with_suffix(".log"), self.settings.metric
+        files.write_text(given, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False))
+        if (folder / ".lock").exists():
+            with (folder / ".lock").open("a") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)  # the process of a sweep that was killed may still be saving
+        launcher = [
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            f"--nproc-per-node={self.settings.ranks}",
+        ]
+        command = [sys.executable, *launcher * (self.settings.ranks > 1), "-m", "lightrft_like", self.settings.command]
+        with output.open("ab") as file:
+            process = subprocess.Popen(
+                [*command, "--config", given],
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+                preexec_fn=_stop_with_parent,
+            )
+        try:
+            while True:
+                try:
+                    status = process.wait(_POLL_SECONDS)
+                except subprocess.TimeoutExpired:
+                    status = None
+                curve = {
+                    r["step"]: r[metric] for r in read_records(folder / "metrics.jsonl") if r.get(metric) is not None
+                }
+                for step in sorted(curve.keys() - self.study.trials[trial.number].intermediate_values.keys()):
+                    trial.report(curve[step], step)
+                if status is not None:
+                    break
+                if trial.should_prune():
+                    return None
+        finally:
+            process.terminate()
+            process.wait(_STOP_SECONDS)
+        if status:
+            lines = output.read_text(errors="replace").strip().splitlines() or [f"status {status}"]
+            raise TrainingError(next((line[7:] for line in reversed(lines) if line.startswith("error: ")), lines[-1]))
+        if not curve:
+            raise UserError(f"sweep.metric: the run logged no '{metric}'")
+        return curve[max(curve)]
+
+    def _write_table(self) -> str:
+        writer = csv.writer(table := io.StringIO(), lineterminator="\n")
+        writer.writerow(["trial", "state", self.settings.metric, *self.settings.space, "error"])
+        for trial in self.study.trials:
+            values = [
+                json.loads(trial.params[k]) if k in self.choices else trial.params.get(k)
+                for k in self.settings.space
+                if k in trial.params
+            ]
+            writer.writerow(
+                map(
+                    _cell, [trial.number, trial.state.name.lower(), trial.value, *values, trial.user_attrs.get("error")]
+                )
+            )
+        files.write_text(self.folder / "trials.csv", table.getvalue())
+        return table.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that looks like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+
+
+def sweep(config: SweepConfig) -> None:
+    search = Sweep(config)
+    if not (search.folder / "sweep.db").exists() and any(search.folder.glob("[!.]*")):
+        raise UserError(f"run.output_dir: '{search.folder}' is not empty; a sweep needs a folder of its own")
+    search.folder.mkdir(parents=True, exist_ok=True)
+    with (search.folder / ".lock").open("a") as lock, messages_shown(True):
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"run.output_dir: another job is writing to '{search.folder}'") from None
+        search.run()
