@@ -42,9 +42,14 @@ def final_answer(text: str) -> str:
     return text.strip() if marked is None else marked
 
 
+def concluded_answer(text: str) -> str:
+    """Nothing, if the reasoning was cut off: an answer that it quotes is no verdict."""
+    return "" if text.count("<think>") > text.count("</think>") else final_answer(conclusion(text))
+
+
 def read_verdict(text: str) -> float | None:
     """1 if the first candidate wins, 0 if the second does, 0.5 for a tie; None unless it says just one of these."""
-    answer = " ".join(final_answer(conclusion(text)).casefold().split()).strip("*.[]() ")
+    answer = " ".join(concluded_answer(text).casefold().split()).strip("*.[]() ")
     if side := _WINNER.fullmatch(answer):
         return float(side[1] in "1a")
     return 0.5 if _TIE.fullmatch(answer) else None

@@ -18,7 +18,9 @@ import lightrft_like
 from lightrft_like.runs.checkpoints import list_checkpoints
 
 PAIRS = [{"prompt": f"{'so ' * n}well?", "chosen": "yes" + "!" * n, "rejected": "no" * (1 + n % 3)} for n in range(5)]
+SCORED = [{"prompt": "?", "completion": text, "reward": float(text == "ok")} for text in ("no", "no", "ok", "no")]
 DATA = {
+    "scored": SCORED,
     "pairs": PAIRS,
     "picture-pairs": [
         {

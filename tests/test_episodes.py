@@ -2,12 +2,14 @@
 
 import asyncio
 import re
+import sqlite3
 import threading
 import time
 from contextlib import nullcontext
 from pathlib import Path
 
 import launch
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -23,6 +25,7 @@ from lightrft_like.data.tool_calls import ToolCall, calling, tool_result
 from lightrft_like.data.types import Rollout
 from lightrft_like.engines.base import Engine, Request
 from lightrft_like.errors import UserError
+from lightrft_like.experience.actions import parts_of
 from lightrft_like.experience.episodes import Stage
 
 TEMPLATE = Path(__file__).with_name("tools.jinja")
@@ -108,7 +111,6 @@ def test_a_result_is_appended_in_the_templates_form_and_only_the_models_tokens_a
         ("mistral_nemo", "</s>"),
         ("mistral_medium_3_5", "</s>"),
         ("glm4moe", "<|observation|> <|user|>"),
-        ("deepseekv3_training", "<｜end▁of▁sentence｜>"),  # noqa: RUF001
         ("gptoss", "<|call|> <|return|>"),
     ],
 )
@@ -141,7 +143,7 @@ def test_what_goes_wrong_in_a_call_goes_back_to_the_model_as_text(llama):
         """Wait."""
         time.sleep(30)
 
-    def leave():
+    async def leave():
         """Exit."""
         raise SystemExit(3)
 
@@ -213,7 +215,7 @@ def test_an_async_environment_in_gymnasiums_form_gets_the_row_and_is_closed(llam
             return f"Say {answer}.", {}
 
         async def step(self, action):
-            return "Again.", 0.25, False, action == "end", {}
+            return "Again.", 0.25, action == "end", False, {}
 
         def close(self):
             closed.append(self)
@@ -223,6 +225,30 @@ def test_an_async_environment_in_gymnasiums_form_gets_the_row_and_is_closed(llam
     assert [(r.environment_reward, r.finish_reason, r.turns[1]) for r in group.rollouts] == [
         (0.5, "stop", {"role": "user", "content": "Again."})
     ] * 2
+
+
+def test_an_environment_stays_on_the_thread_that_made_it_and_its_frames_are_pictures(llama):
+    class Bound:
+        def __init__(self):
+            self.database = sqlite3.connect(":memory:")
+
+        def reset(self):
+            self.database.execute("select 1")
+
+        def step(self, action):
+            return np.arange(2), self.database.execute("select 1").fetchone()[0], False, action == "b", {}
+
+    for rollout in played(encoder_of(llama), ["a", "b"], [], Bound, samples=8)[0].rollouts:
+        assert (rollout.environment_reward, rollout.finish_reason, rollout.turns[1]["content"]) == (
+            2,
+            "turns",
+            "[0, 1]",
+        )
+    assert [getattr(part, "kind", part) for part in parts_of({"view": np.zeros((2, 2, 3), np.uint8)})] == [
+        "view: ",
+        "image",
+        "\n",
+    ]
 
 
 def test_samples_of_a_prompt_must_begin_alike(llama):

@@ -169,6 +169,16 @@ def test_the_stream_merges_adapters_and_leaves_the_base_alone(llama, four_bits):
     assert all(map(torch.equal, before, actor.module.parameters()))
 
 
+@cpu_only
+def test_the_stream_merges_adapters_on_fused_experts(text_model):
+    actor = learner_of(text_model("mixtral-experts"), lora_rank=2, lora_targets=["q_proj", "w1", "w2", "w3"])
+    base = {name: tensor.clone() for name, tensor in stream_weights(actor)}
+    for parameter in actor.parameters.values():
+        parameter.data.normal_()
+    changed = {name for name, tensor in stream_weights(actor) if not torch.equal(tensor, base[name])}
+    assert changed == {name for name in base if ".experts." in name or "q_proj" in name}
+
+
 def test_buckets_are_bounded_and_lose_nothing():
     weights = [(str(index), torch.zeros(size)) for index, size in enumerate([1, 1, 1, 1, 9, 2, 2, 1])]
     assert [[name for name, _ in b] for b in buckets(weights, 16, 3)] == [list(s) for s in ("012", "3", "4", "56", "7")]

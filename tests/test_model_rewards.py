@@ -134,7 +134,7 @@ def test_a_pairwise_judge_gives_the_share_of_wins_over_both_orders(monkeypatch, 
 
 def test_a_rubric_score_is_scaled_and_one_that_cannot_be_read_is_unscored(monkeypatch, llama):
     score, logged = judged_by(monkeypatch, llama, lambda text: f"<answer>{text}</answer>", mode="rubric", scale=[0, 5])
-    assert score(["5", "1/5", "6", "good", "2 or 3"]) == [1, 0.2, None, None, None]
+    assert score(["5", "1/5", "6", "3/10", "<answer>5</answer>"]) == [1, 0.2, None, None, None]
     assert logged["failures"] == [0, 0, 1, 1, 1]
 
 
@@ -162,7 +162,22 @@ def test_a_trained_judge_and_a_scalar_model_drive_one_run_together(media_model, 
     assert result.metrics[0]["logged/judge_failures"] < 1
     for sample in trajectories(tmp_path / "run"):
         assert sample["rewards"]["judge"] in (None, 6 / 9)
-        assert sample["reward"] == pytest.approx(3 * (sample["rewards"]["judge"] or 0) + sample["rewards"]["rm"])
+        judged = sample["rewards"]["judge"]
+        assert sample["reward"] == (judged and pytest.approx(3 * judged + sample["rewards"]["rm"]))
+
+
+def test_a_sample_that_a_model_fails_on_is_unscored_whatever_the_other_rewards_say(llama, tmp_path):
+    classifier(tmp_path / "rm", "bert", 0)
+    rows = [{"prompt": "short"}, {"prompt": "long " * 20}]
+    rewards = [{"name": "model", "path": str(tmp_path / "rm")}, low_ids]
+    lightrft_like.train(settings_for(llama, tmp_path / "run", run__max_steps=1), rewards, rows)
+    assert all((sample["reward"] is None) == (sample["row"] == 1) for sample in trajectories(tmp_path / "run"))
+
+
+def test_a_cross_encoder_gets_prompt_and_response_as_a_pair(tmp_path):
+    model, tokenizer = classifier(tmp_path, "bert", 0)
+    expected = model(**tokenizer("q", "a", return_token_type_ids=True, return_tensors="pt")).logits.item()
+    assert get("model", path=str(tmp_path), text_pair=True)(["q"], ["a"]) == pytest.approx([expected], abs=1e-5)
 
 
 @pytest.mark.full
@@ -232,7 +247,11 @@ def test_media_in_memory_crosses_the_wire_without_loss(kind):
     forms = [source, {"frames": list(source), "fps": 4}] if kind == "video" else [source]
     for media in (media_of(kind, form, Path(), None) for form in forms):
         group = group_of(Example([{"role": "user", "content": "p"}], [media], "p", {}), ["a"])
+        group.rollouts[0].turns = turns = [
+            {"role": role, "content": "a"} for role in ("assistant", "tool", "assistant")
+        ]
         (received,) = Native.model_validate_json(json.dumps(write_native([group], MediaConfig()))).read()
+        assert received.rollouts[0].turns == turns
         decode = {"image": decode_image, "video": decode_video, "audio": partial(decode_audio, rate=8000)}[kind]
         np.testing.assert_equal(
             *(
@@ -284,7 +303,7 @@ def test_malformed_and_oversized_requests_get_a_4xx_and_name_no_file(server, tmp
         (422, one_group(media=[{"kind": "audio", "array": "AAAA", "rate": 8000}])),
         (422, one_group(prompt=[{"role": "user", "content": [{"type": "image", "url": picture.as_uri()}]}])),
         (422, one_group(prompt=[{"role": "user", "content": [{"type": "image"}]}])),
-        (422, {"json": {"queries": ["a"], "images": [[str(picture)]]}}),
+        (422, {"json": {"queries": ["a"], "prompts": ["a"], "images": [[str(picture)]]}}),
         (413, one_group(completions=["a" * 2**20])),
         (413, raw(iter([b" " * 2**18] * 5))),
         (415, raw(b"{}", "text/plain")),
@@ -379,6 +398,14 @@ def test_the_client_retries_then_stops_the_run_with_its_checkpoint_and_resumes_e
         run(url)
     with foreign_server(lambda body: (200, {"rewards": list(range(8))})) as url:
         assert [line["step"] for line in run(url).metrics] == [1, 2]
+
+
+def test_a_batch_that_is_too_large_is_sent_in_halves():
+    def small(body):
+        return (200, {"rewards": [len(query) for query in body["queries"]]}) if len(body["queries"]) < 3 else (413, {})
+
+    with foreign_server(small) as url:
+        assert get("remote", url=url, dialect="lightrft")(["p"] * 5, ["a" * n for n in range(5)]) == [1, 2, 3, 4, 5]
 
 
 def test_a_slow_server_times_out():

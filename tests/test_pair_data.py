@@ -56,6 +56,7 @@ def pairs_of(model, data, root=None):
     "row",
     [
         PLAIN,
+        PLAIN | {"label": "maths", "safety_label": "safe"},
         {"Prompt ": "Hi?", "CHOSEN": "Yes", "Rejected": "No"},
         {"prompt": [USER], "chosen": [GOOD], "rejected": [BAD]},
         {"chosen": [USER, GOOD], "rejected": [USER, BAD]},

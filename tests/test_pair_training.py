@@ -203,7 +203,7 @@ def test_a_judge_trains_by_grpo_on_its_verdicts(llama, tmp_path):
         "<answer>A</answer>",
         "Image 2 is better.",
         "1 or 2",
-        "tie",
+        "<think>It says <answer>A</answer>",
     ]
     assert score(texts, ["<answer>Response 1 is better</answer>"] * 5) == [1, 1, 0, 0, 0]
     settings = settings_for(llama, tmp_path, data__judge=True, data__instruction="Pick.", run__max_steps=1)

@@ -165,6 +165,8 @@ RAW = {"advantage": "reward"}
         ({"name": "dr_grpo", "advantage_clip": 1.5}, [[1, 2, 6]], [-1.5, -1, 1.5]),
         # Per-token rewards: each token is credited with what is still to come.
         (RAW, [[[1, 0, 2]]], [3, 2, 2]),
+        (RAW | {"reward_clip": 1}, [[[100, 0, 0]]], [1, 0, 0]),
+        ({}, [[[1, 0], [0, 1 + 1e-7]]], [0, -math.sqrt(0.5), 0, math.sqrt(0.5)]),
         ({"name": "dr_grpo"}, [[[1, 0], [0, 3]]], [-1, -1.5, 1, 1.5]),
         ({"name": "ppo", "gamma": 0.5, "gae_lambda": 1, "whiten_advantages": False}, [[[1, 0, 4]]], [2, 2, 4]),
     ],
@@ -292,6 +294,9 @@ def test_no_presets_gradient_depends_on_ranks_or_micro_batches(llama, tmp_path):
         ({"algorithm__reward_norm": "running"}, "reward_norm has no effect with advantage 'group'"),
         ({"algorithm__name": "dapo", "algorithm__reference_refresh_every": 5}, "no effect at kl_coef 0"),
         ({"algorithm__replay_groups": 2, "algorithm__correction": "none"}, "earlier weights need one"),
+        ({"algorithm__name": "ppo", "algorithm__kl_in": "loss"}, "k1 has no gradient"),
+        ({"algorithm__clip_high": 0.3}, "clip_high has no effect with one update a step"),
+        ({"rollout__prompt_choice": "pass_rate", "run__max_steps": None}, "set run.max_steps"),
         ({"algorithm__loss": "gpso"}, "Did you mean 'gspo'"),
         ({"algorithm__sft_coef": 0.1}, "without data.mixed"),
         ({"rollout__max_turns": 2}, "without tools or an environment"),

@@ -89,3 +89,18 @@ def save_text_model(folder, architecture="llama-tied", random=True, generation=N
     (randomise(model) if random else model).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def save_t5(folder):
+    """Its tokenizer ends a text with EOS, as T5's does, and has no chat template."""
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = None
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"$A {EOS}", special_tokens=[(EOS, 2)]
+    )
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "vocab_size": len(tokenizer)}
+    torch.manual_seed(0)
+    config = transformers.T5Config(pad_token_id=0, eos_token_id=2, decoder_start_token_id=0, **sizes)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

@@ -16,7 +16,7 @@ def group_advantages(returns: Tensor, kind: str, epsilon: float = 0.0) -> Tensor
         return centred
     if kind == "leave_one_out":
         return centred * len(returns) / (len(returns) - 1)
-    return centred / (returns[:, 0].std() + epsilon) * centred[:, 0].any()
+    return centred / (returns.std(0).max() + epsilon)  # not the totals' deviation, which may be far below a token's
 
 
 def best_samples(rewards: Tensor, responses: Sequence[Hashable], quantile: float) -> Tensor:

@@ -39,5 +39,5 @@ def normalised(reward: float, moments: Moments, config: AlgorithmConfig) -> tupl
     """The reward, and the factor that any part of it has been given."""
     factor = 1.0 if config.reward_norm == "none" else 1 / moments.deviation
     reward = (reward - moments.mean * (config.reward_norm in ("running", "step"))) * factor
-    limit = config.reward_clip or math.inf
-    return min(max(reward, -limit), limit), factor
+    kept = config.reward_clip / abs(reward) if config.reward_clip and abs(reward) > config.reward_clip else 1.0
+    return (reward if kept == 1 else math.copysign(config.reward_clip or 0, reward)), factor * kept

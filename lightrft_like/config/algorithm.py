@@ -132,6 +132,8 @@ class AlgorithmConfig(Section):
         for unused, names, reason in self._conditions():
             if unused:
                 self.refuse_unused(names.split(), reason, PRESETS[self.name])
+        if self.kl_coef and (self.kl_in, self.kl_estimator) == ("loss", "k1"):
+            raise ValueError("kl_estimator: in the loss, k1 has no gradient on average; take k2 or k3")
         if self.loss in ("gspo", "gmpo") and self.high_entropy_share < 1:
             raise ValueError(f"high_entropy_share: the loss '{self.loss}' has one ratio for all tokens of a response")
         return self

@@ -11,7 +11,7 @@ TOKEN_VARIABLE = "LIGHTRFT_REWARD_TOKEN"  # not a setting, since configurations 
 TRAINED_INPUT = ("instruction", "chat_template", "media")  # the `data` settings that a reward model keeps
 _LOCAL = ("path", "processor_kwargs", "trust_remote_code", "precision")
 _SETTINGS = {
-    "model": (*_LOCAL, "head", "with_prompt"),
+    "model": (*_LOCAL, "head", "with_prompt", "text_pair"),
     "judge": (*_LOCAL, "mode", "instruction", "scale", "opponents", "max_new_tokens", "engine"),
     "remote": ("url", "dialect", "batch_size", "concurrency", "timeout_seconds", "retries"),
 }
@@ -36,6 +36,8 @@ class RewardConfig(Section):
     """`model`: the head, or a classifier's label, whose output is the reward. Default: the sum of our own heads."""
     with_prompt: bool = True
     """`model`: false shows it the response alone, without the prompt and its media."""
+    text_pair: bool = False
+    """`model`: encode prompt and response as a pair of texts, as cross-encoders were trained."""
     mode: Literal["pairwise", "rubric"] = "pairwise"
     """`judge`: compare the samples of a group in both orders, or score each by itself."""
     instruction: str | None = None

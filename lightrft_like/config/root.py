@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from lightrft_like.config.algorithm import AlgorithmConfig
+from lightrft_like.config.algorithm import PRESETS, AlgorithmConfig
 from lightrft_like.config.base import Section
 from lightrft_like.config.preferences import DpoConfig, IlqlConfig, RewardModelConfig
 from lightrft_like.config.rewards import Rewards
@@ -88,6 +88,16 @@ class Config(Section):
         samples = rollout.prompts_per_step * rollout.group_size
         if self.optim.updates_per_step > samples:
             raise UserError(f"optim.updates_per_step: a step has only {samples} samples")
+        if rollout.prompt_choice == "pass_rate" and not self.run.max_steps:
+            raise UserError("rollout.prompt_choice has no effect in a single pass over the data; set run.max_steps")
+        if self.optim.updates_per_step * self.optim.epochs_per_step == 1:
+            try:
+                reason = "with one update a step, where the ratio is 1; raise optim.updates_per_step"
+                algorithm.refuse_unused(
+                    ["clip", "clip_high", "dual_clip", "drift_coef", "value_clip"], reason, PRESETS[algorithm.name]
+                )
+            except ValueError as error:
+                raise UserError(f"algorithm.{error}") from None
         if self.has_stale_samples and algorithm.correction == "none" and algorithm.loss != "likelihood":
             raise UserError("algorithm.correction: samples from earlier weights need one, or the gradient is biased")
 

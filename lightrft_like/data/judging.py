@@ -1,11 +1,13 @@
 """What a generative judge is shown, which is the same when it is trained and when it is used."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from lightrft_like.data.encoding import Encoder
 from lightrft_like.data.layouts import text_of
 from lightrft_like.data.types import Example, Media, Message
 
+_TAG = re.compile("<(/?answer)>", re.IGNORECASE)
 Candidate = list[Message] | Media
 
 
@@ -46,7 +48,8 @@ def _example(encoder: Encoder, prompt: Example, candidates: dict[str, Candidate]
         parts = ["Prompt:\n", *parts, "\n\n"]
     for title, candidate in candidates.items():
         shown = [candidate] if isinstance(candidate, Media) else _transcript(encoder, candidate, [])
-        parts += [f"{title}:\n", *shown, "\n\n"]
+        # In the judge's own tags, a candidate's answer could be echoed as the verdict.
+        parts += [f"{title}:\n", *(_TAG.sub(r"[\1]", p) if isinstance(p, str) else p for p in shown), "\n\n"]
     media = [part for part in parts if isinstance(part, Media)]
     encoder.check_media(media)
     turn = encoder.message("user", *parts, f"{question}\n")

@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 from lightrft_like.answers import read_verdict
 from lightrft_like.data.cells import is_blank, parsed
-from lightrft_like.data.layouts import MESSAGES_AS_TEXT, Layouts, message_of
+from lightrft_like.data.layouts import Layouts, message_of
 from lightrft_like.data.parts import kind_of, media_of
 from lightrft_like.data.recorded import best_and_worst, is_recorded, recorded_example
 from lightrft_like.data.tables import Table
@@ -70,8 +70,14 @@ def _compare(first: Any, second: Any) -> float | None:
         raise RowError(f"the ratings {first!r:.30} and {second!r:.30} are not numbers") from None
 
 
+def _is_message(value: Any) -> bool:
+    """As opposed to an answer that happens to be JSON."""
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and any(keys <= first.keys() for keys in ({"role", "content"}, {"from", "value"}))
+
+
 def _reply(value: Any) -> list[Message]:
-    if isinstance(value, str | int | float) and not MESSAGES_AS_TEXT.match(f"[{str(value).lstrip(' [')}"):
+    if isinstance(value, str | int | float) and not _is_message(parsed(value)):
         return [{"role": "assistant", "content": str(value)}]
     value = parsed(value)
     return [message_of(message) for message in (value if isinstance(value, list | tuple) else [value])]
@@ -108,16 +114,23 @@ def _named_labels(source: Source) -> dict[str, float | None]:
     return aspects | {"preference": source.label(overall)}
 
 
+def _aspects(source: Source) -> dict[str, float | None]:
+    """Beside `chosen`, a column that ends in _label may be about anything, so only A, B and tie count as one."""
+    named = {name.removesuffix("_label"): value for name, value in source.row.items() if name.endswith("_label")}
+    return {name: _LABELS.get(str(value).strip().lower()) for name, value in named.items()} | _FIRST
+
+
 def _chosen(source: Source) -> Pair:
-    if isinstance(chosen := source["chosen"], dict) and chosen.keys() & {"bytes", "array"}:  # Audio-Alpaca
-        return source.pair(source.media([chosen, source["rejected"]], "audio"), _FIRST)
-    return _replies(source, ("chosen", "rejected"), _named_labels(source) | _FIRST)
+    if isinstance(chosen := source["chosen"], dict) and chosen.keys() & {"bytes", "array"}:
+        kind = kind_of(chosen["path"]) if Path(chosen.get("path") or "").suffix else "audio"  # as in Audio-Alpaca
+        return source.pair(source.media([chosen, source["rejected"]], kind), _FIRST)
+    return _replies(source, ("chosen", "rejected"), _aspects(source))
 
 
 def _chosen_media(kind: MediaKind) -> Callable[[Source], Pair]:
     return lambda source: source.pair(
         source.media([source[f"chosen_{kind}"], source[f"rejected_{kind}"]], kind),
-        _named_labels(source) | _FIRST,
+        _aspects(source),
         **_remarks(source),
     )
 

@@ -96,7 +96,7 @@ class ToolFormat:
         if self.own_parser:
             try:
                 calls = self.tokenizer.parse_response(text, prefix=prompt).get("tool_calls") or ()
-                return [ToolCall(call["function"]["name"], dict(call["function"]["arguments"])) for call in calls]
+                return [ToolCall(str(call["function"]["name"]), dict(call["function"]["arguments"])) for call in calls]
             except (ValueError, KeyError, TypeError):
                 return [ToolCall("", None)]
         text = text.rpartition("</think>")[2]

@@ -1,15 +1,18 @@
 """Showing that a weight update reaches every parameter of an engine's model, and every part of a fused one."""
 
+import re
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
+_DERIVED = re.compile(r"(weight|input|prob|\b[qkv])_(global_)?scale")
+
 
 def _audited(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Quantised weights and their scales are derived by the engine, not delivered."""
     for name, parameter in model.named_parameters():
-        if parameter.dtype in (torch.float32, torch.bfloat16) and "scale" not in name.rpartition(".")[2]:
+        if parameter.dtype in (torch.float32, torch.bfloat16) and not _DERIVED.search(name):
             yield name, parameter.data
 
 

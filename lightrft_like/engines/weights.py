@@ -75,9 +75,11 @@ def _plain(module: Any, names: list[str], dtype: torch.dtype) -> Iterator[Named]
             tensor = dequantize_4bit(tensor.data, tensor.quant_state).float()
             if owner.endswith(".base_layer"):
                 tensor += module.get_submodule(owner.removesuffix(".base_layer")).get_delta_weight("default")
-        elif owner.endswith(".base_layer") and leaf == "weight":
-            layer = copy.deepcopy(module.get_submodule(owner.removesuffix(".base_layer"))).float()
-            layer.merge()
-            tensor = layer.get_base_layer().weight
+        elif owner.endswith(".base_layer") and leaf != "bias":
+            layer = copy.deepcopy(module.get_submodule(owner.partition(".base_layer")[0])).float()
+            while hasattr(layer, "base_layer"):  # fused experts have a wrapper for each of their tensors
+                layer.merge()
+                layer = layer.base_layer
+            tensor = getattr(layer, leaf)
         plain = re.sub(r"\.(base_layer|modules_to_save\.default)(?=\.)", "", name).removeprefix(_ROOT)
         yield plain, tensor.detach().to(dtype) if is_parameter else tensor.detach()

@@ -5,17 +5,19 @@ import io
 import json
 import math
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 from PIL import Image
 from transformers.utils import get_json_schema
 
 from lightrft_like.data.tool_calls import ToolCall, tool_result
 from lightrft_like.data.types import Media
 from lightrft_like.errors import UserError, first_line
-from lightrft_like.rewards.calling import Overdue, within
+from lightrft_like.rewards.calling import Overdue, Worker
 
 
 @dataclass(frozen=True)
@@ -24,14 +26,28 @@ class Observation:
     fields: dict[str, Any]  # of its message: the role, and what else a template or a reward may want
 
 
+def _is_picture(value: Any) -> bool:
+    return isinstance(value, Image.Image) or (
+        isinstance(value, np.ndarray) and value.ndim == 3 and value.dtype == np.uint8
+    )
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
 def parts_of(value: Any) -> list[str | Media]:
     """Text, a picture, a list of these, or anything else as JSON. Pictures are kept as PNG, to be small and fixed."""
-    if isinstance(value, Image.Image):
-        value.save(file := io.BytesIO(), "PNG", compress_level=1)
+    if _is_picture(value):
+        (value if isinstance(value, Image.Image) else Image.fromarray(value)).save(
+            file := io.BytesIO(), "PNG", compress_level=1
+        )
         return [Media("image", file.getvalue())]
-    if isinstance(value, list | tuple) and any(isinstance(item, Image.Image) for item in value):
+    if isinstance(value, dict) and any(map(_is_picture, value.values())):
+        return [part for key, item in value.items() for part in (f"{key}: ", *parts_of(item), "\n")]
+    if isinstance(value, list | tuple) and any(map(_is_picture, value)):
         return [part for item in value for part in parts_of(item)]
-    text = value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+    text = value if isinstance(value, str) else json.dumps(value, default=_plain, ensure_ascii=False)
     return [text.encode(errors="replace").decode()]
 
 
@@ -53,7 +69,8 @@ class Tools:
             error = f"there is no tool '{call.name}'; there are {', '.join(self.functions)}"
         else:
             try:
-                result = await within(self.seconds, partial(self.functions[call.name], **call.arguments))
+                with closing(Worker()) as worker:
+                    result = await worker.within(self.seconds, partial(self.functions[call.name], **call.arguments))
                 return Observation(parts_of(result), fields)
             except Overdue:
                 error = f"no result after {self.seconds:g} seconds"
@@ -71,8 +88,8 @@ def _described(function: Callable[..., Any]) -> dict[str, Any]:
         ) from None
 
 
-def outcome(result: Any) -> tuple[Any, float | None, bool]:
-    """From an environment's `step`, in our form or in Gymnasium's."""
+def outcome(result: Any) -> tuple[Any, float | None, bool, bool]:
+    """From an environment's `step`, in our form or in Gymnasium's. The last says that it cut the episode short."""
     try:
         observation, reward, done, *rest = result
         reward = None if reward is None else float(reward)
@@ -82,4 +99,4 @@ def outcome(result: Any) -> tuple[Any, float | None, bool]:
         ) from None
     if reward is not None and not math.isfinite(reward):
         raise UserError(f"rollout.environment: `step` gave the reward {reward}")
-    return observation, reward, bool(done or (len(rest) == 2 and rest[0]))
+    return observation, reward, bool(done), len(rest) == 2 and bool(rest[0])

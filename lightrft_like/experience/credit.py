@@ -18,7 +18,7 @@ from lightrft_like.rewards.calling import call_with
 
 
 class Credit:
-    """An unscored sample teaches neither policy nor critic, and stays out of every baseline."""
+    """An unscored sample has no advantage, and stays out of every baseline and of the critic's loss."""
 
     def __init__(self, config: AlgorithmConfig, limit: int) -> None:
         """`limit` is on a response's tokens."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from lightrft_like.data.types import Example, Group, Media, Message, Rollout, Ro
 from lightrft_like.engines.base import Engine, Request, Seed
 from lightrft_like.errors import UserError
 from lightrft_like.experience.actions import Observation, Tools, outcome, parts_of
-from lightrft_like.rewards.calling import Overdue, call_with, in_background, within
+from lightrft_like.rewards.calling import Overdue, Worker, call_with, in_background
 
 _GATHER_SECONDS = 0.1  # for quick tools to answer, so that their episodes go on in one batch
 _IDLE_SECONDS = 0.25  # between two calls of the engine while it has no work here
@@ -42,11 +43,12 @@ class Episode:
 
     async def reset(self) -> list[str | Media]:
         """All samples of a prompt get the same seed, since their rewards are compared."""
+        self.worker = Worker()
         seconds, example = self.stage.config.timeout_seconds, self.example
         seed = int(np.random.SeedSequence(self.seed[:-1]).generate_state(1)[0])
         try:
-            self.environment = await within(seconds, self.stage.environment or object)
-            first = await within(
+            self.environment = await self.worker.within(seconds, self.stage.environment or object)
+            first = await self.worker.within(
                 seconds,
                 partial(call_with, self.environment.reset, {"seed": seed, **example.columns, "prompt": example.prompt}),
             )
@@ -57,8 +59,9 @@ class Episode:
         return [] if first is None else parts_of(first)
 
     async def close(self) -> None:
-        if hasattr(self.environment, "close"):
-            await within(self.stage.config.timeout_seconds, self.environment.close)
+        if self.environment is not None:
+            with closing(self.worker):
+                await self.worker.within(self.stage.config.timeout_seconds, getattr(self.environment, "close", object))
 
     def record(self, turn: Rollout) -> str:
         """Add the model's turn. Returns it with its special tokens, as tool calls are read from it."""
@@ -86,14 +89,17 @@ class Episode:
         if self.environment is None:
             return []
         try:
-            result = await within(stage.config.timeout_seconds, partial(self.environment.step, rollout.text))
+            result = await self.worker.within(
+                stage.config.timeout_seconds, partial(self.environment.step, rollout.text)
+            )
         except Overdue:
             rollout.finish_reason, rollout.environment_reward = "timeout", None
             return []
-        observation, reward, done = outcome(result)
+        observation, reward, done, cut_short = outcome(result)
         rollout.environment_reward = (rollout.environment_reward or 0.0) + (reward or 0.0)
-        if done or last:
-            rollout.finish_reason = "stop" if done else "turns"
+        if done or last or cut_short:
+            out_of_tokens = rollout.finish_reason == "length" and len(rollout.ids) >= stage.config.max_new_tokens
+            rollout.finish_reason = "length" if out_of_tokens else "stop" if done else "turns"
             return []
         return [Observation(parts_of("" if observation is None else observation), {"role": "user"})]
 
@@ -190,6 +196,8 @@ class Stage:
     def _begin_with(self, group: Group, example: Example, parts: list[str | Media]) -> None:
         """The first observation joins the prompt's last turn."""
         *earlier, last = example.messages
+        if example.prefilled or (example.plain and self.encoder.is_rendered(str(example.prompt))):
+            raise RowError("the prompt has already opened the model's turn, so the first one has no place in it")
         added = [part for part in parts if isinstance(part, Media)]
         self.encoder.check_media(added)
         content = last["content"] + self.message("user", ["\n", *parts])["content"]

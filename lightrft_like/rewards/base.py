@@ -38,6 +38,8 @@ def reply_of(rollout: Rollout) -> list[Message]:
 
 
 class GroupReward(ABC):
+    rests = True  # in host memory between uses; a server has the device to itself
+
     def __init__(self, config: RewardConfig) -> None:
         self.config, self.loaded = config, False
 
@@ -73,13 +75,11 @@ class GroupReward(ABC):
             raise UserError(f"rewards: '{self.config.name}': {error}") from error
 
 
-def _identity(row: dict[str, Any]) -> list[Any]:
-    """Arrays cannot be compared, so anything but text counts by the object that it is."""
-    return [row["prompt"] if isinstance(row["prompt"], str) else repr(row["prompt"])] + [
-        value if isinstance(value, str | int | float | Path) else id(value)
-        for key, value in row.items()
-        if key != "prompt"
-    ]
+def _identity(value: Any) -> Any:
+    """Arrays cannot be compared, so they count by the object that they are."""
+    if isinstance(value, dict | list | tuple):
+        return [_identity(item) for item in (value.values() if isinstance(value, dict) else value)]
+    return value if isinstance(value, str | bytes | int | float | Path) else id(value)
 
 
 class LocalReward(GroupReward):
@@ -106,7 +106,7 @@ class LocalReward(GroupReward):
 
     def strategy(self, world: World) -> Strategy:
         dtype = compute_dtype(self.config.precision, world.device)
-        return Replicated(StrategyConfig(offload_reference=True), world, dtype)
+        return Replicated(StrategyConfig(offload_reference=self.rests), world, dtype)
 
     def check_row(self, example: Example) -> None:
         for kind in {item.kind for item in example.media} - self.pretrained.preprocessors.keys():

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import inspect
+import queue
 import threading
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future
@@ -40,24 +41,36 @@ class Overdue(Exception):
     """As opposed to a TimeoutError of the function's own."""
 
 
-async def within(seconds: float, call: Callable[[], Any]) -> Any:
-    """The call gets a thread of its own, so that a slow one holds up no other. One that is overdue is left behind."""
-    started: Future[Any] = Future()
-    started.set_running_or_notify_cancel()
+class Worker:
+    """A thread for one user's object, which may be bound to the thread that made it. A slow call holds up no other
+    worker, and one that never returns is left behind."""
 
-    def run() -> None:
+    def __init__(self) -> None:
+        self._calls = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]()
+        threading.Thread(target=self._run, name="call", daemon=True).start()
+
+    def _run(self) -> None:
+        for call, future in iter(self._calls.get, None):
+            try:
+                future.set_result(call())
+            except BaseException as error:  # a tool may run code that calls sys.exit
+                usable = isinstance(error, Exception) and not isinstance(error, StopIteration)
+                future.set_exception(error if usable else RuntimeError(repr(error)))
+
+    def close(self) -> None:
+        self._calls.put(None)
+
+    async def within(self, seconds: float, call: Callable[[], Any]) -> Any:
+        started: Future[Any] = Future()
+        started.set_running_or_notify_cancel()
+        self._calls.put((call, started))
         try:
-            started.set_result(call())
-        except BaseException as error:  # a tool may run code that calls sys.exit
-            usable = isinstance(error, Exception) and not isinstance(error, StopIteration)
-            started.set_exception(error if usable else RuntimeError(repr(error)))
-
-    threading.Thread(target=run, name="call", daemon=True).start()
-    try:
-        async with asyncio.timeout(seconds) as clock:
-            result = await asyncio.wrap_future(started)
-            return await result if inspect.isawaitable(result) else result
-    except TimeoutError:
-        if clock.expired():
-            raise Overdue from None
-        raise
+            async with asyncio.timeout(seconds) as clock:
+                result = await asyncio.wrap_future(started)
+                return await result if inspect.isawaitable(result) else result
+        except (SystemExit, KeyboardInterrupt) as error:  # these would end the loop that all calls share
+            raise RuntimeError(repr(error)) from None
+        except TimeoutError:
+            if clock.expired():
+                raise Overdue from None
+            raise

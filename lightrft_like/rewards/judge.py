@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from lightrft_like.answers import conclusion, final_answer, read_verdict
+from lightrft_like.answers import concluded_answer, read_verdict
 from lightrft_like.config import MediaConfig, RolloutConfig
 from lightrft_like.data.judging import comparison, rubric
 from lightrft_like.data.types import Example, Group
@@ -19,7 +19,7 @@ from lightrft_like.models.loading import ModelLoader
 from lightrft_like.models.probe import media_samples
 from lightrft_like.rewards.base import LocalReward, Log, reply_of
 
-_SCORE = re.compile(r"(?:score:?)?\s*(-?\d+(?:\.\d+)?)\s*(?:/\s*\d+)?\.?", re.IGNORECASE)
+_SCORE = re.compile(r"(?:score:?)?\s*(-?\d+(?:\.\d+)?)\s*(?:/\s*(\d+))?\.?", re.IGNORECASE)
 _AT_ONCE = 128  # questions, which bounds the media in memory
 
 
@@ -34,7 +34,7 @@ class Judge(LocalReward):
             )
         loader = ModelLoader(self.model_config, pretrained, media_samples(self.encoder), world)
         self.runner = self.strategy(world).frozen(loader.actor())
-        settings = RolloutConfig(engine=config.engine, max_new_tokens=config.max_new_tokens, stop=("</answer>",))
+        settings = RolloutConfig(engine=config.engine, max_new_tokens=config.max_new_tokens)
         # Each rank's judge works by itself, since a rank may have nothing to be judged.
         self.engine = make_engine(settings, pretrained, self.strategy(World(device=world.device)), self.limit)
         self.engine.start()
@@ -70,7 +70,8 @@ class Judge(LocalReward):
         ]
         scores: list[float | None] = []
         for rollout, answer in zip(rollouts_of(groups), self._ask(questions), strict=True):
-            number = _SCORE.fullmatch(final_answer(conclusion(answer)).strip("* "))
+            number = _SCORE.fullmatch(concluded_answer(answer).strip("* "))
+            number = None if number and number[2] and float(number[2]) != high else number
             scores.append(
                 (float(number[1]) - low) / (high - low) if number and low <= float(number[1]) <= high else None
             )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from lightrft_like.config import MediaConfig
 from lightrft_like.data.layouts import text_of
@@ -45,6 +46,8 @@ class ModelReward(LocalReward):
         self.runner, self._strategy, _ = None, self.strategy(world), self.outputs
         self.limit = min(self.pretrained.context or 2**62, self.pretrained.tokenizer.model_max_length)
         if settings := stored_settings(self.pretrained.config):
+            if self.config.text_pair:
+                raise UserError("rewards: text_pair has no effect on a model that `reward` has trained")
             self.limit = self.pretrained.context or 2**62
             loader = ModelLoader(self.model_config, self.pretrained, media_samples(self.encoder), world)
             self.runner = self._strategy.frozen(loader.scalar(settings))
@@ -114,24 +117,33 @@ class ModelReward(LocalReward):
         return [outputs.get(rollout) for rollout in rollouts_of(groups)]
 
     def _classified(self, sides: list[Example]) -> list[Tensor | None]:
-        """The text is encoded as TRL encodes it for a classifier."""
-        encoder, device, outputs = self.encoder, self.world.device, dict[int, Tensor]()
-        ids = [
-            encoder.tokenize(scored_text(encoder, side))["input_ids"]
-            if encoder.is_chat(side)
-            else encoder.tokenizer(encoder.render(side), verbose=False)["input_ids"]
-            for side in sides
-        ]
-        pad = self.classifier.config.get_text_config().pad_token_id
+        device, outputs = self.world.device, dict[int, Tensor]()
+        encoded, pad = list(map(self._encoded, sides)), self.classifier.config.get_text_config().pad_token_id
         self.classifier.to(device)
-        for members in self._batches(ids, alone=pad is None):
-            width = len(ids[members[0]])
-            padded = torch.tensor([ids[i] + [pad] * (width - len(ids[i])) for i in members], device=device)
-            mask = torch.tensor([[place < len(ids[i]) for place in range(width)] for i in members], device=device)
-            logits = self.classifier(input_ids=padded, attention_mask=mask.long()).logits
-            outputs.update(zip(members, logits.float().cpu(), strict=True))
-        self.classifier.cpu()
+        for members in self._batches([own["input_ids"] for own in encoded], alone=pad is None):
+            inputs = {
+                name: pad_sequence(
+                    [torch.tensor(encoded[i][name]) for i in members], True, (pad or 0) * (name == "input_ids")
+                ).to(device)
+                for name in encoded[members[0]]
+            }
+            outputs.update(zip(members, self.classifier(**inputs).logits.float().cpu(), strict=True))
+        if self.rests:
+            self.classifier.cpu()
         return [outputs.get(index) for index in range(len(sides))]
+
+    def _encoded(self, side: Example) -> dict[str, list[int]]:
+        """As TRL encodes it for a classifier, unless the classifier takes a pair of texts."""
+        encoder = self.encoder
+        if self.config.text_pair:
+            *prompt, reply = map(encoder.content, side.messages)
+            types = getattr(self.classifier.config, "type_vocab_size", 0) > 1
+            return dict(encoder.tokenizer("\n".join(prompt), reply, return_token_type_ids=types, verbose=False))
+        if encoder.is_chat(side):
+            ids = encoder.tokenize(scored_text(encoder, side))["input_ids"]
+        else:
+            ids = encoder.tokenizer(encoder.render(side), verbose=False)["input_ids"]
+        return {"input_ids": ids, "attention_mask": [1] * len(ids)}
 
     def _batches(self, ids: list[list[int]], alone: bool) -> Iterator[list[int]]:
         """Longest first, so that there is little padding."""

@@ -78,14 +78,17 @@ class _Group(_Strict):
     columns: dict[str, Any] = {}
     rendered_prompt: str | None = None
     completion_ids: list[list[int]] | None = None
+    turns: list[list[_Message]] | None = None  # of episodes, whose completion is just the last turn
 
     def group(self) -> Group:
         prompt = self.prompt if isinstance(self.prompt, str) else [message.message() for message in self.prompt]
         messages = [message.message() for message in self.messages] if self.messages else prompt
         example = _example(prompt, messages, [item.media() for item in self.media], self.columns)
         group = group_of(example, self.completions, self.rendered_prompt)
-        if self.completion_ids and len(self.completion_ids) != len(self.completions):
-            raise RowError("completion_ids needs a list for each completion")
+        if any(own and len(own) != len(self.completions) for own in (self.completion_ids, self.turns)):
+            raise RowError("completion_ids and turns need a list for each completion")
+        for rollout, turns in zip(group.rollouts, self.turns or (), strict=False):
+            rollout.turns = [turn.message() for turn in turns]
         for rollout, ids in zip(group.rollouts, self.completion_ids or (), strict=False):
             rollout.ids = ids
         return group
@@ -117,7 +120,7 @@ class Legacy(BaseModel):
     """A query is the rendered prompt and the response together, with their special tokens."""
 
     queries: list[str] = Field(min_length=1, validation_alias=AliasChoices("queries", "query"))
-    prompts: list[str] | None = None
+    prompts: list[str] = Field(min_length=1)  # without them, nothing says where a response begins
     references: list[Any] | None = Field(default=None, validation_alias=AliasChoices("references", "labels"))
     images: list[list[Base64Bytes] | None] | None = None
 
@@ -133,7 +136,7 @@ class Legacy(BaseModel):
         for query, *row in zip(
             self.queries, *(v or absent for v in (self.prompts, self.references, self.images)), strict=True
         ):
-            prompt, completion = _split(query, row[0] or "")
+            prompt, completion = _split(query, str(row[0]))
             media = [Media("image", image) for image in row[2] or ()]
             group = group_of(
                 _example(prompt, prompt, media, {"answer": row[1]} if self.references else {}), [completion]
@@ -213,6 +216,7 @@ def write_native(groups: Sequence[Group], limits: MediaConfig) -> dict[str, Any]
                 "columns": {name: value for name, value in group.example.columns.items() if _is_plain(value)},
                 "rendered_prompt": group.prompt.text,
                 "completions": [rollout.text if reply_of(rollout) else None for rollout in group.rollouts],
+                "turns": [_bare(rollout.turns) for rollout in group.rollouts],
                 "completion_ids": [rollout.ids for rollout in group.rollouts],
             }
             for group in groups

@@ -72,6 +72,11 @@ class RemoteReward(GroupReward):
                 continue
             if response.status_code == 200:
                 return self._read(response, len(rollouts_of(batch)))
+            if response.status_code == 413 and len(batch) > 1:
+                first, second = (
+                    self._post(client, half, given_up) for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :])
+                )
+                return first[0] + second[0], first[1]
             cause = f"status {response.status_code}: {response.text[:300]!r}"
             if response.status_code < 500 and response.status_code not in (408, 429):
                 break

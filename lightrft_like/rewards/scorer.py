@@ -107,8 +107,12 @@ class Scorer:
         for reward, result in zip(self.rewards, awaited(results), strict=True):
             for (_, rollout), value in zip(pairs, _listed(reward.label, result, len(pairs)), strict=True):
                 _add(rollout, reward, value)
-        for _, rollout in pairs:
-            if rollout.finish_reason == "timeout":  # the environment's fault, not the policy's
+        # From a function, None means "does not apply". From a model it is a failure, and the rest of the sum would
+        # count that as 0, which may be the best score in the group.
+        models = [r for r in self.rewards if isinstance(r.function, GroupReward) and r.config.weight]
+        for group, rollout in pairs:
+            asked = [r for r in models if len(group.rollouts) > 1 or not r.config.is_pairwise]
+            if rollout.finish_reason == "timeout" or any(rollout.rewards[r.label] is None for r in asked):
                 rollout.reward = None
         return metrics
 

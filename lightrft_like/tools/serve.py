@@ -22,6 +22,7 @@ from lightrft_like.data.types import Group, RowError
 from lightrft_like.distributed import World
 from lightrft_like.errors import UserError, import_extra
 from lightrft_like.models.batching import rollouts_of
+from lightrft_like.rewards.base import GroupReward
 from lightrft_like.rewards.loading import resolve
 from lightrft_like.rewards.protocol import Legacy, Native
 from lightrft_like.rewards.scorer import Scorer
@@ -149,6 +150,9 @@ def serve(config: ServeConfig) -> None:
     except OSError as error:
         raise UserError(f"server: cannot listen on {server.host}, port {server.port}: {error.strerror}") from None
     with listener, messages_shown(True), closing(Scorer(resolve(config.rewards))) as scorer:
+        for reward in scorer.rewards:
+            if isinstance(reward.function, GroupReward):
+                reward.function.rests = False
         scorer.load(World(device=torch.device("cuda" if torch.cuda.is_available() else "cpu")), config.media)
         service = Service(Batcher(scorer, server.batch_size), int(server.max_request_megabytes * 2**20), token)
         log.info("Serving at http://%s:%d/", server.host, listener.getsockname()[1])

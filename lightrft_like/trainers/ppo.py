@@ -48,6 +48,11 @@ class OnlineTrainer(Trainer):
         self.mixed: Feed | None = None
         self.state = {"kl_coef": config.algorithm.kl_coef, "unscored_steps": 0, "constant_steps": {}}
         self.state |= {"reward_moments": Moments(), "mixed_position": 0}
+        self.several = config.optim.updates_per_step * config.optim.epochs_per_step > 1
+        if config.algorithm.loss in ("gspo", "gmpo", "cispo", "cpgd") and not self.several:
+            log.warning("With one update a step, the loss '%s' has the gradient of 'ppo'.", config.algorithm.loss)
+        if job.eval and any(reward.config.is_pairwise for reward in rewards):
+            log.warning("Evaluation has one sample a prompt, so it leaves the pairwise judge out.")
         if config.rollout.truncates:
             log.warning("With top_k or top_p, samples come from a narrower distribution than the one being trained.")
 
@@ -120,8 +125,11 @@ class OnlineTrainer(Trainer):
         if self.reference:
             annotate(["reference_logprobs"], self.reference)
         # With a single update, the update's own forward pass gives the old log-probs, unless credit needs them first.
-        several = self.optim.updates_per_step * self.optim.epochs_per_step > 1
-        if several or self.algorithm.high_entropy_share < 1 or (self.reference and self.algorithm.kl_in == "reward"):
+        if (
+            self.several
+            or self.algorithm.high_entropy_share < 1
+            or (self.reference and self.algorithm.kl_in == "reward")
+        ):
             annotate(["old_logprobs", "entropy"], self.learners["actor"])
         if critic := self.learners.get("critic"):
             self.dealer.annotate(["values"], critic, groups, lambda batch: critic(batch)[:, None])
