@@ -98,5 +98,6 @@ def test_checking_a_configuration_does_not_import_torch():
 @pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("examples/*/*.yaml")), ids=lambda p: p.stem)
 def test_shipped_configurations_are_valid(path):
     config = load_config(path)
-    config.check_for("sft" if path.stem == "sft" else "train", eval_given=True)
+    command = "reward" if path.parent.name == "reward_models" else "sft" if path.stem == "sft" else "train"
+    config.check_for(command, eval_given=True)
     assert load_config(config) == config

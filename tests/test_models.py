@@ -141,3 +141,25 @@ def test_packing_keeps_every_sample_once_and_within_budget(shapes, budget, share
     assert sorted(id(r) for batch in batches for r in rollouts_of(batch)) == sorted(map(id, rollouts_of(groups)))
     assert all(packer.cost(batch) <= budget or len(rollouts_of(batch)) == 1 for batch in batches)
     assert all(set(piece.rollouts) <= set(groups[piece.slot].rollouts) for batch in batches for piece in batch)
+
+
+def test_the_sequences_given_to_flash_attn_are_those_of_shared_attention(llama, monkeypatch):
+    """The kernel needs a GPU, so this has its documented arithmetic in its place."""
+    calls = []
+
+    def varlen(query, key, value, query_edges, key_edges, longest_query, longest_key, softmax_scale, causal):
+        sizes = query_edges.diff().tolist(), key_edges.diff().tolist()
+        calls.append((longest_query, longest_key))
+        outputs = []
+        for q, k, v in zip(query.split(sizes[0]), key.split(sizes[1]), value.split(sizes[1]), strict=True):
+            mask = torch.ones(len(q), len(k)).tril(len(k) - len(q)).bool()
+            heads = (tensor.transpose(0, 1) for tensor in (q, k, v))
+            attend = torch.nn.functional.scaled_dot_product_attention
+            outputs.append(attend(*heads, mask, scale=softmax_scale, enable_gqa=True).transpose(0, 1))
+        return torch.cat(outputs)
+
+    actor, groups = actor_of(llama), random_groups([(5, [4, 1, 7]), (3, [2])])
+    expected = actor(groups)[0]
+    monkeypatch.setattr("lightrft_like.models.flash.kernel_for", lambda _: varlen)
+    torch.testing.assert_close(actor(groups)[0], expected, atol=1e-5, rtol=1e-5)
+    assert calls == [(6, 11)] * 2

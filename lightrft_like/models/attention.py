@@ -16,6 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from lightrft_like.distributed import SequenceGroup
+from lightrft_like.models import flash
 
 SHARED_ATTENTION = "lightrft_shared"
 
@@ -74,10 +75,17 @@ class Segments:
     prompt_rules: list[MaskRule | dict[str, MaskRule] | None]
     observer: Callable[[Call], None] | None = None  # the engine takes its keys and values from here
     _masks: dict[tuple[MaskRule, int, int], Tensor] = field(default_factory=dict)
+    _spans: flash.Spans | None = None
 
     def __call__(self, call: Call) -> Tensor:
         if self.observer:
             self.observer(call)
+        rules = [call.rule, *filter(None, self.prompt_rules)]
+        causal = all(isinstance(rule, MaskRule) and rule.function is causal_mask_function for rule in rules)
+        plain = not call.softcap and call.sinks is None and call.key.shape == call.value.shape
+        if causal and plain and (kernel := flash.kernel_for(call.value)):
+            self._spans = self._spans or flash.Spans.of(self.groups, call.value.device)
+            return self._spans.attend(kernel, call.query, call.key, call.value, call.scale)
         lengths = [length for group in self.groups for length in group]
         # One split, not a slice per segment: each slice's backward pass would fill a whole row with zeros.
         pieces = zip(*(tensor.split(lengths, 2) for tensor in (call.query, call.key, call.value)), strict=True)
