@@ -3,10 +3,12 @@
 import os
 import pkgutil
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightrft_like.config import Config, ConfigLike, load_config
 from lightrft_like.config.importing import import_function, name_of
+from lightrft_like.errors import UserError
 from lightrft_like.rewards.loading import RewardLike, resolve
 
 if TYPE_CHECKING:
@@ -78,10 +80,21 @@ def ilql(
     return run(lambda job: IlqlTrainer(job, functions), settings, "ilql", data, eval_data)
 
 
-def generate(model: str | os.PathLike[str], prompts: Any, temperature: float = 0.0, **rollout: Any) -> list[str]:
-    """A response to each prompt or row. A result of `ilql` is guided by its values. `rollout` is that section."""
-    settings = load_config({"model": {"path": model}, "rollout": rollout | {"eval_temperature": temperature}})
-    return pkgutil.resolve_name("lightrft_like.trainers.generation:generate")(settings, prompts)
+def generate(
+    model: str | os.PathLike[str], prompts: Any, temperature: float = 0.0, guidance: float | None = None, **rollout: Any
+) -> list[str]:
+    """A response to each prompt or row; `rollout` is that section. A result of `ilql` is guided by its values.
+
+    A run's model/ folder gets its prompts as that run made them.
+    """
+    tree: dict[str, Any] = {"model": {"path": model}, "rollout": rollout | {"eval_temperature": temperature}}
+    if (stored := Path(model).absolute().parent / "config.yaml").is_file() and stored.with_name(
+        "metrics.jsonl"
+    ).is_file():
+        tree["data"] = load_config(stored).data.model_dump(include={"system_prompt", "chat_template", "media"})
+    if isinstance(prompts, str | os.PathLike):
+        raise UserError("generate: give a list of prompts or rows")
+    return pkgutil.resolve_name("lightrft_like.trainers.generation:generate")(load_config(tree), prompts, guidance)
 
 
 def _offline(command: str, trainer: str, config: ConfigLike, data: Any, eval_data: Any) -> "Result":

@@ -19,6 +19,7 @@ from helpers import (
     settings_for,
     stock_logprobs,
     stock_model,
+    surveyed,
     trajectories,
     untimed,
     weights,
@@ -94,6 +95,7 @@ def test_ilql_prefers_the_rare_good_answer_that_sft_does_not(text_model, t5, tmp
         ["no"],
         ["ok"],
     ]
+    assert lightrft_like.generate(guided.model_dir, ["?"], guidance=0, max_new_tokens=4) == ["no"]
     assert load_file(guided.model_dir / HEADS_FILE).keys() > {"value.0.weight", "q.1.2.bias"}
 
 
@@ -126,7 +128,7 @@ def test_trajectories_feed_sft_dpo_and_ilql_with_their_own_ids(media_model, llam
         first, last = getattr(lightrft_like, command)(settings_for(path, tmp_path / command, True), folder).metrics
         assert last["loss"] < first["loss"], command
     with pytest.raises(UserError, match="another tokenizer or processor"):
-        dataset_of(llama, [s | {"prompt_ids": [7]} for s in samples if not s["media"]], supervised=True).group(0)
+        surveyed(dataset_of(llama, [s | {"prompt_ids": [7]} for s in samples if not s["media"]], supervised=True))
 
 
 def t5_logprobs(model, prompt_ids, ids):
@@ -150,7 +152,7 @@ def test_t5_samples_and_trains_as_the_stock_model_with_one_encoder_row_per_group
             rollout__stop=list("abcdefghijklmnopqrstuvwxyz"),
             data__shuffle=False,
         )
-        lightrft_like.train(settings, low_ids, ROWS)
+        lightrft_like.train(settings, low_ids, [{"prompt": letter * 400} for letter in "ab"])
     assert rows[-2:] == [2, 2]  # sampling, then the update
     model, samples, loss = transformers.AutoModelForSeq2SeqLM.from_pretrained(t5), trajectories(tmp_path), 0
     assert len({len(sample["completion_ids"]) for sample in samples}) > 1 and samples[0]["prompt_ids"][-1] == 2

@@ -219,7 +219,7 @@ def test_public_sources(name, media_model, tmp_path):
         ),
         ([{"prompt": "p", "path1": "a.png", "path2": "gone.png"}], r"row 1: the image '.*gone\.png' does not exist"),
         ([PLAIN, PLAIN | {"rejected": ""}], "row 2: the column 'rejected' is empty"),
-        ([PLAIN | {"margin": "wide"}], "row 1: .*not numbers"),
+        ([PLAIN | {"margin": "wide"}], "row 1: its margin, 'wide', is not a finite number"),
         ([{"chosen": [USER, GOOD], "rejected": [USER | {"content": "Eh?"}, BAD]}], "do not begin alike"),
         ([{"prompt": "p", "answer": "a"}], r"no preference pairs in the columns \['prompt', 'answer'\]"),
     ],

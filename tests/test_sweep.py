@@ -11,6 +11,8 @@ import yaml
 from helpers import ROWS, read_lines
 
 from lightrft_like.cli import main
+from lightrft_like.config.loading import load, load_config
+from lightrft_like.config.sweep import SweepConfig
 
 
 def sweep_file(folder, model, steps=2, **sweep):
@@ -77,6 +79,17 @@ def test_a_trial_that_falls_behind_is_pruned(llama, tmp_path):
     )
     assert [row["state"] for row in table(tmp_path)] == ["complete", "complete", "pruned"]
     assert len(read_lines(tmp_path / "out/trial-002/metrics.jsonl")) < 300
+
+
+def test_a_trials_preset_keeps_what_was_given_and_a_rewards_weight_can_be_searched():
+    tree = {
+        "model": {"path": "m"},
+        "rewards": ["math"],
+        "algorithm": {"kl_coef": 0.04},
+        "sweep": {"space": {"run.seed": [1]}},
+    }
+    config = load_config(load(SweepConfig, tree).run_tree(), {"algorithm.name": "dapo", "rewards.0.weight": 3})
+    assert (config.algorithm.kl_coef, config.algorithm.clip_high, config.rewards[0].weight) == (0.04, 0.28, 3)
 
 
 def test_a_key_that_does_not_exist_is_refused_before_any_trial(llama, tmp_path, capsys):

@@ -7,7 +7,7 @@ pairs=(--data.train "$out/data/pairs.jsonl" --data.eval "$out/data/held_out_pair
   --data.instruction "Which is kinder?" --run.eval_every 0 --run.save_every 0)
 
 lightrft-like sft --model.path "$model" "${pairs[@]}" --data.rows_per_step 8 --optim.learning_rate 1e-4 \
-  --optim.schedule linear --run.max_steps "${STEPS:-100}" --run.output_dir "$out/sft"
+  --optim.schedule linear --run.max_steps "${STEPS:-50}" --run.output_dir "$out/sft"
 
 lightrft-like train --model.path "$out/sft/model" "${pairs[@]}" --rewards verdict --algorithm.kl_coef 0 \
   --rollout.max_new_tokens 12 --optim.learning_rate 5e-6 --run.max_steps "${STEPS:-5}" --run.output_dir "$out/judge"

@@ -82,6 +82,11 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     *parents, leaf = key.split(".")
+    if parents[:1] == ["rewards"] and len(parents) > 1 and isinstance(entries := tree.get("rewards"), list):
+        if not (parents[1].isdecimal() and (index := int(parents[1])) < len(entries)):
+            raise UserError(f"{key}: there are {len(entries)} rewards, counted from 0")
+        entries[index] = tree = {"name": entries[index]} if isinstance(entries[index], str) else entries[index]
+        parents = parents[2:]
     for parent in parents:
         child = tree.get(parent) or {}
         if parent == "algorithm" and isinstance(child, str):

@@ -37,7 +37,8 @@ _RESUMABLE = (
     "strategy.", "rollout.engine", "rollout.cache_gb", "rollout.max_logprob_gap", "model.attention",
     "rollout.tensor_parallel", "rollout.memory_fraction",
     "model.gradient_checkpointing", "run.output_dir", "run.max_steps", "run.save_every", "run.keep_checkpoints",
-    "algorithm.max_refills", "run.keep_best", "run.eval_every", "run.save_trajectories", "data.drop_invalid",
+    "algorithm.max_refills", "ilql.guidance",
+    "run.keep_best", "run.eval_every", "run.save_trajectories", "data.drop_invalid",
 )  # fmt: skip
 
 _RESUMABLE_IN_REWARDS = re.compile(r"rewards\.\d+\.(url|timeout_seconds|retries|concurrency|batch_size|engine)")

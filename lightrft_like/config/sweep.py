@@ -41,6 +41,8 @@ class SweepSection(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if "reward" in self.metric and self.command in ("sft", "dpo", "reward"):
+            raise ValueError(f"metric: `{self.command}` logs no '{self.metric}'; take eval/loss with the goal min")
         for key, values in self.space.items():
             if values == [] or (self.search == "grid" and isinstance(values, Range)):
                 raise ValueError(f"space.{key}: give a list of values")
@@ -49,3 +51,15 @@ class SweepSection(Section):
 
 class SweepConfig(Config):
     sweep: SweepSection
+    _algorithm: Any = None
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_algorithm(cls, values: Any, validate: Any) -> Any:
+        config = validate(values)
+        config._algorithm = values.get("algorithm") if isinstance(values, dict) else config._algorithm
+        return config
+
+    def run_tree(self) -> dict[str, Any]:
+        """With the algorithm as it was given, so that a trial's preset fills in only what was left open."""
+        return self.model_dump(mode="json", exclude={"sweep"}) | {"algorithm": self._algorithm}

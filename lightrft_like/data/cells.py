@@ -2,14 +2,28 @@
 
 import ast
 import json
+import math
 import re
 from typing import Any
+
+from lightrft_like.data.types import Row, RowError
 
 
 def is_blank(value: Any) -> bool:
     return (
         value is None or (isinstance(value, float) and value != value) or (isinstance(value, str) and not value.strip())
     )
+
+
+def number_in(row: Row, name: str) -> float | None:
+    if is_blank(value := row.get(name)):
+        return None
+    try:
+        if math.isfinite(number := float(str(value))):
+            return number
+    except ValueError:
+        pass
+    raise RowError(f"its {name}, {value!r:.40}, is not a finite number")
 
 
 def parsed(value: Any) -> Any:

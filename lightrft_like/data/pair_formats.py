@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any, get_args
 
 from lightrft_like.answers import read_verdict
-from lightrft_like.data.cells import is_blank, parsed
+from lightrft_like.data.cells import is_blank, number_in, parsed
 from lightrft_like.data.layouts import Layouts, message_of
 from lightrft_like.data.parts import kind_of, media_of
 from lightrft_like.data.recorded import best_and_worst, is_recorded, recorded_example
@@ -102,10 +102,8 @@ def _replies(source: Source, names: Sequence[str], labels: dict[str, Any]) -> Pa
 
 
 def _remarks(source: Source) -> dict[str, Any]:
-    margin = source.row.get("margin")
-    _compare(margin, 0)  # refuses what is no number
     texts = {name: str(source[name]) for name in ("critique", "criteria") if not is_blank(source.row.get(name))}
-    return texts | ({} if is_blank(margin) else {"margin": float(source["margin"])})
+    return texts | {"margin": number_in(source.row, "margin") or 0.0}
 
 
 def _named_labels(source: Source) -> dict[str, float | None]:
@@ -257,7 +255,9 @@ _FORMATS: list[tuple[set[str], Callable[[Source], Pair]]] = [
 
 
 def _lowered(row: Row) -> Row:
-    return {str(name).strip().lower(): value for name, value in row.items()}
+    """Also with underscores for spaces, as in 'Response A'."""
+    lowered = {str(name).strip().lower(): value for name, value in row.items()}
+    return {name.replace(" ", "_"): value for name, value in lowered.items()} | lowered
 
 
 class PairTable(Table):

@@ -1,12 +1,11 @@
 """A run's trajectories as data. Their ids are trained as they were sampled, so a cut-off answer gains no end marker."""
 
-import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
 
-from lightrft_like.data.cells import is_blank
+from lightrft_like.data.cells import number_in
 from lightrft_like.data.encoding import Encoder
 from lightrft_like.data.parts import kind_of, media_of
 from lightrft_like.data.types import Example, Prompt, Rollout, Row, RowError
@@ -17,14 +16,7 @@ def is_recorded(row: Row) -> bool:
 
 
 def reward_of(example: Example) -> float | None:
-    if is_blank(value := example.columns.get("reward")):
-        return None
-    try:
-        if math.isfinite(reward := float(str(value))):
-            return reward
-    except ValueError:
-        pass
-    raise RowError(f"its reward, {value!r:.40}, is not a finite number")
+    return number_in(example.columns, "reward")
 
 
 def recorded_example(row: Row) -> Example:
@@ -52,11 +44,13 @@ def recorded_samples(encoder: Encoder, example: Example) -> tuple[Prompt, list[R
 
 def best_and_worst(rows: Iterable[Row]) -> Iterator[tuple[int, Row]]:
     """Of each group whose rewards differ: the best sample's index, and what is needed of the worst."""
-    groups: dict[tuple[int, int], list[tuple[float, int, Row]]] = {}
+    groups: dict[tuple[int, ...], list[tuple[float, int, Row]]] = {}
     for index, row in enumerate(rows):
         if row.get("reward") is not None:
             needed = {name: row.get(name) for name in ("completion", "completion_ids", "mask")}
-            groups.setdefault((row["step"], row["group"]), []).append((row["reward"], index, needed))
+            groups.setdefault((row["step"], row["group"], *row["prompt_ids"]), []).append(
+                (row["reward"], index, needed)
+            )
     for members in groups.values():
         if (best := max(members))[0] > (worst := min(members))[0]:
             yield best[1], worst[2]

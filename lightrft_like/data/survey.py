@@ -100,6 +100,8 @@ def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -
             found.fingerprint += _digest(row, example)  # even if it is then dropped, which may change on a resume
             with dataset.naming(row):
                 check(example)
+                if example.recorded and not example.media:
+                    dataset.group(row)  # its ids must be this tokenizer's
                 for side in example.sides or [example]:
                     text_tokens[index] = max(text_tokens[index], _text_tokens(dataset, side))
                 for media in _media_of(example):

@@ -23,6 +23,7 @@ from lightrft_like.models.trunk import reused
 # How samples are laid out: a group in one row; a padded row each; or, where a model's mask depends on its media and
 # cannot be shared, one sample to a pass.
 Path = Literal["shared", "padded", "single"]
+_LAST_NORMS = ("norm", "ln_f", "norm_f", "final_norm", "final_layer_norm", "final_layernorm", "layer_norm", "ln_out")
 
 
 class Backbone(nn.Module):
@@ -100,13 +101,11 @@ class Backbone(nn.Module):
         layers = [layer for layer in self.layers if layer in inside]
         if trained >= len(layers):
             raise UserError(f"model.train_layers: the decoder has {len(layers)} layers that can be told apart")
-        late = {*self.decoder.parameters(), *self.model.get_output_embeddings().parameters()}
-        first, reached = next(layers[-trained].parameters()), False
-        for (
-            parameter
-        ) in self.model.parameters():  # in the order of the forward pass; a tied one comes where it first does
-            reached = reached or parameter is first
-            parameter.requires_grad_(reached and parameter in late)
+        norms = [part for name, part in self.decoder.named_children() if name in _LAST_NORMS]
+        head, embeddings = self.model.get_output_embeddings(), self.model.get_input_embeddings()
+        self.model.requires_grad_(False)
+        for part in [*layers[-trained:], *norms, *[head] * (head.weight is not embeddings.weight)]:
+            part.requires_grad_(True)
         self.fixed_towers = self.towers
         if not getattr(self.text_config, "num_kv_shared_layers", 0):  # there, top layers read lower ones' keys
             self.trunk = tuple(layers[:-trained])

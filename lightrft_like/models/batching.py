@@ -41,6 +41,7 @@ class Packer:
     # Some models change with the length of their row (longrope, Llama 4). Only a single sample may reach it.
     switch_length: int | None = None
     towers_run: bool = True  # false if they are frozen, and their outputs kept
+    encoder: bool = False  # prompts go to an encoder, a padded row each
 
     def prompt_cost(self, prompt: Prompt) -> int:
         return len(prompt.ids) + self.towers_run * prompt.patches
@@ -49,6 +50,9 @@ class Packer:
         """The tokens that a forward pass computes, padding included."""
         if any(r.context not in (None, group.prompt) for group in batch for r in group.rollouts):
             batch = separated(batch)
+        if self.encoder:
+            responses = [len(fed(rollout)) + 1 for rollout in rollouts_of(batch)]
+            return len(batch) * max(len(group.prompt.ids) for group in batch) + len(responses) * max(responses)
         if self.shared:
             return sum(self.prompt_cost(group.prompt) + sum(len(fed(r)) for r in group.rollouts) for group in batch)
         lengths = [len(group.prompt.ids) + len(fed(r)) for group in batch for r in group.rollouts]

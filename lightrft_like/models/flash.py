@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -14,8 +13,11 @@ Kernel = Callable[..., Tensor]
 
 @functools.cache
 def _installed() -> Kernel | None:
-    # flash-attn 4, which SGLang installs, has the same package name and not this function.
-    return getattr(__import__("flash_attn"), "flash_attn_varlen_func", None) if find_spec("flash_attn") else None
+    try:
+        from flash_attn import flash_attn_varlen_func
+    except ImportError:  # also if it was built for another torch
+        return None
+    return flash_attn_varlen_func
 
 
 def kernel_for(values: Tensor) -> Kernel | None:

@@ -57,12 +57,14 @@ class GuidedActor(Actor):
         return logits + self.guidance * torch.minimum(*(head(states) for head in self.q)).float()
 
 
-def with_stored_heads(actor: Actor, path: str) -> Actor:
-    """The actor as it is, unless `ilql` has left its heads beside it."""
+def with_heads(actor: Actor, path: str, guidance: float | None, learns: bool) -> Actor:
+    """With the heads that `ilql` has left in `path`. If there are none, a model that `learns` gets new ones."""
     if (file := cached_file(path, HEADS_FILE, _raise_exceptions_for_missing_entries=False)) is None:
-        return actor
+        return GuidedActor(actor, guidance or 0.0) if learns else actor
     with safe_open(file, "pt") as stored:
-        guided = GuidedActor(actor, float(stored.metadata()["guidance"]), learns=False)
+        guided = GuidedActor(actor, float(stored.metadata()["guidance"]) if guidance is None else guidance, learns)
         for name in stored.keys():  # noqa: SIM118 - it is no mapping
             guided.get_parameter(name).data.copy_(stored.get_tensor(name))
+    if learns:
+        guided.target.load_state_dict(guided.q.state_dict())
     return guided

@@ -8,15 +8,23 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
 from lightrft_like.data.types import Prompt
+from lightrft_like.errors import UserError
 from lightrft_like.models import media
 from lightrft_like.models.backbone import Backbone, Predictors
-from lightrft_like.models.batching import MicroBatch, fed, rollouts_of
+from lightrft_like.models.batching import MicroBatch, Packer, fed, rollouts_of
 
 
 class Seq2SeqBackbone(Backbone):
     @property
     def start(self) -> int:
-        return self.model.config.decoder_start_token_id
+        start = getattr(self.model.config, "decoder_start_token_id", None)
+        if start is None:
+            raise UserError("model.path: this encoder-decoder model names no decoder_start_token_id")
+        return start
+
+    @property
+    def packer(self) -> Packer:
+        return Packer(shared=False, encoder=True)
 
     def stock_inputs(self, prompt: Prompt, continuation: list[int]) -> media.Inputs:
         ids = torch.tensor([[self.start, *continuation]], device=self.device)

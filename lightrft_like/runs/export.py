@@ -43,7 +43,7 @@ def export_checkpoint(
     read_weights(
         checkpoint, part, {name: p.detach() for owner in (model, heads) for name, p in owner.named_parameters()}
     )
-    if wrapper and adapter_dir and not scalar:  # an adapter alone would lack the head
+    if wrapper and adapter_dir and not (scalar or heads):  # an adapter alone would lack the head
         wrapper.save_pretrained(_staging(adapter_dir))
         _finish(adapter_dir, pretrained)
     if model_dir:

@@ -19,8 +19,8 @@ def export(source: Path, target: Path, best: bool, ema: bool, merge: bool, base:
         raise UserError(f"--ema: {checkpoint} was trained without optim.ema_decay")
     if not merge and not config.model.uses_lora:
         raise UserError(f"--no-merge: {checkpoint} was trained without LoRA, so it has no adapter")
-    if not merge and state["command"] == "reward":
-        raise UserError("--no-merge: a reward model's adapter is of no use without its head")
+    if not merge and state["command"] in ("reward", "ilql"):
+        raise UserError(f"--no-merge: the adapter of a `{state['command']}` run is of no use without its heads")
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     with messages_shown(True):

@@ -10,6 +10,7 @@ import logging
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,8 @@ class Sweep:
         self.optuna = import_extra("optuna", "sweep", "sweep")
         self.optuna.logging.set_verbosity(logging.ERROR)
         self.settings, self.folder = config.sweep, Path(config.run.output_dir).expanduser()
-        self.base = Config(**{name: getattr(config, name) for name in Config.model_fields})
+        self.tree = config.run_tree()
+        self.base = load_config(self.tree)
         known = dict(dotted_fields())
         for key in self.settings.space:
             if key == "run.output_dir" or not any(key == name or key.startswith(f"{name}.") for name in known):
@@ -85,6 +87,7 @@ class Sweep:
             self.study.set_user_attr("given", {"sweep": own, "run": self.base.model_dump(mode="json")})
             return
         changed = [f"sweep.{key}" for key in own if own[key] != stored["given"]["sweep"].get(key)]
+        changed += ["run.max_steps"] * (self.base.run.max_steps != stored["given"]["run"]["run"]["max_steps"])
         if changed := changed + self.base.conflicts(load_config(stored["given"]["run"])):
             raise UserError(
                 f"run.output_dir: '{self.folder}' holds another sweep; use a new folder ({'; '.join(changed)})"
@@ -105,7 +108,7 @@ class Sweep:
         values = {key: self._suggest(trial, key, own) for key, own in self.settings.space.items()}
         log.info("Trial %d: %s", trial.number, json.dumps(values))
         try:
-            config = load_config(self.base, values | {"run.output_dir": str(folder)})
+            config = load_config(self.tree, values | {"run.output_dir": str(folder)})
             result = self._watch(trial, config, folder)
             self.study.tell(trial, result, states.PRUNED if result is None else states.COMPLETE)
         except (UserError, TrainingError) as error:
@@ -120,46 +123,53 @@ class Sweep:
         if (folder / ".lock").exists():
             with (folder / ".lock").open("a") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)  # the process of a sweep that was killed may still be saving
+        process = self._start(given, output)
+        try:
+            if not self._follow(trial, process, folder):
+                return None
+        finally:
+            process.terminate()
+            process.wait(_STOP_SECONDS)
+        if process.returncode:
+            lines = output.read_text(errors="replace").strip().splitlines() or [f"status {process.returncode}"]
+            raise TrainingError(next((line[7:] for line in reversed(lines) if line.startswith("error: ")), lines[-1]))
+        values = [record[metric] for record in read_records(folder / "metrics.jsonl") if metric in record]
+        if not values or values[-1] is None:
+            raise TrainingError(f"the run's last '{metric}' is {'not finite' if values else 'missing'}")
+        return values[-1]
+
+    def _start(self, given: Path, output: Path) -> subprocess.Popen[bytes]:
+        ranks = self.settings.ranks
         launcher = [
             "-m",
             "torch.distributed.run",
             "--standalone",
             "--local-addr=127.0.0.1",
-            f"--nproc-per-node={self.settings.ranks}",
+            f"--nproc-per-node={ranks}",
         ]
-        command = [sys.executable, *launcher * (self.settings.ranks > 1), "-m", "lightrft_like", self.settings.command]
+        command = [sys.executable, *launcher * (ranks > 1), "-m", "lightrft_like", self.settings.command]
         with output.open("ab") as file:
-            process = subprocess.Popen(
+            return subprocess.Popen(
                 [*command, "--config", given],
                 stdout=file,
                 stderr=file,
                 start_new_session=True,
                 preexec_fn=_stop_with_parent,
             )
-        try:
-            while True:
-                try:
-                    status = process.wait(_POLL_SECONDS)
-                except subprocess.TimeoutExpired:
-                    status = None
-                curve = {
-                    r["step"]: r[metric] for r in read_records(folder / "metrics.jsonl") if r.get(metric) is not None
-                }
-                for step in sorted(curve.keys() - self.study.trials[trial.number].intermediate_values.keys()):
-                    trial.report(curve[step], step)
-                if status is not None:
-                    break
-                if trial.should_prune():
-                    return None
-        finally:
-            process.terminate()
-            process.wait(_STOP_SECONDS)
-        if status:
-            lines = output.read_text(errors="replace").strip().splitlines() or [f"status {status}"]
-            raise TrainingError(next((line[7:] for line in reversed(lines) if line.startswith("error: ")), lines[-1]))
-        if not curve:
-            raise UserError(f"sweep.metric: the run logged no '{metric}'")
-        return curve[max(curve)]
+
+    def _follow(self, trial: Any, process: subprocess.Popen[bytes], folder: Path) -> bool:
+        """Report its metric as it comes. Returns whether it ran to its end."""
+        reported = set(self.study.trials[trial.number].intermediate_values)
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_POLL_SECONDS)
+            ended = process.returncode is not None
+            for record in read_records(folder / "metrics.jsonl"):
+                if record.get(self.settings.metric) is not None and record["step"] not in reported:
+                    trial.report(record[self.settings.metric], record["step"])
+                    reported.add(record["step"])
+            if ended or trial.should_prune():
+                return ended
 
     def _write_table(self) -> str:
         writer = csv.writer(table := io.StringIO(), lineterminator="\n")

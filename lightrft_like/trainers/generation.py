@@ -12,7 +12,7 @@ from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.distributed import World
 from lightrft_like.engines.native import NativeEngine
 from lightrft_like.experience.maker import ExperienceMaker
-from lightrft_like.models.ilql import with_stored_heads
+from lightrft_like.models.ilql import with_heads
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.models.probe import media_samples
 from lightrft_like.strategies import make_strategy
@@ -20,7 +20,7 @@ from lightrft_like.strategies import make_strategy
 _ROWS_AT_ONCE = 64
 
 
-def generate(config: Config, prompts: Any) -> list[str]:
+def generate(config: Config, prompts: Any, guidance: float | None) -> list[str]:
     world = World(device=torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     pretrained, strategy = Pretrained(config.model), make_strategy(config.strategy, config.model.precision, world)
     encoder = Encoder(pretrained, config.data)
@@ -28,7 +28,7 @@ def generate(config: Config, prompts: Any) -> list[str]:
     dataset = Dataset("eval", prompts, encoder, "prompts", limit)
     actor = ModelLoader(config.model, pretrained, media_samples(encoder), world).actor()
     engine, texts = NativeEngine(config.rollout, pretrained, strategy), []
-    with engine.awake(strategy.frozen(with_stored_heads(actor, pretrained.path))):
+    with engine.awake(strategy.frozen(with_heads(actor, pretrained.path, guidance, learns=False))):
         for groups in batches_of(dataset, range(len(dataset)), _ROWS_AT_ONCE, world):
             ExperienceMaker(config.rollout, engine, pretrained, config.run.seed).sample_once(groups)
             texts += [group.rollouts[0].text for group in groups]

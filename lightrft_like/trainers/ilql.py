@@ -15,7 +15,7 @@ from lightrft_like.errors import UserError
 from lightrft_like.experience.buffer import select
 from lightrft_like.experience.dealer import Dealer
 from lightrft_like.models.batching import rollouts_of
-from lightrft_like.models.ilql import GuidedActor
+from lightrft_like.models.ilql import with_heads
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.rewards.loading import Reward
 from lightrft_like.runs.folder import Record
@@ -51,9 +51,8 @@ class IlqlTrainer(OfflineTrainer):
 
     def load(self, models: ModelLoader) -> None:
         strategy = self.job.strategy
-        actor = strategy.learner(
-            GuidedActor(models.actor(strategy.dtype), self.settings.guidance), self.job.config.optim
-        )
+        model = with_heads(models.actor(strategy.dtype), self.job.pretrained.path, self.settings.guidance, learns=True)
+        actor = strategy.learner(model, self.job.config.optim)
         self.learners = {"actor": actor}
         self.averages["target"] = MovingAverage(
             actor, 1 - self.settings.target_rate, lambda name, whole: actor.assign(f"target{name[1:]}", whole), "q."

@@ -97,11 +97,15 @@ def _prompt_limit(config: Config, context: int | None, new_tokens: int) -> int |
 
 
 def _footprint(config: Config, pretrained: Pretrained, command: str) -> Footprint:
-    size = empty_model(config.model, pretrained).num_parameters()
+    model = empty_model(config.model, pretrained)
+    size = model.num_parameters()
+    # ILQL's two Q heads train whole, and each has a target and its average.
+    heads = 4 * model.get_output_embeddings().weight.numel() * (command == "ilql")
     learners = size * (2 if config.algorithm.has_critic else 1)
+    trained, frozen = learners, size * config.needs_reference(command)
     if config.model.uses_lora:
-        return Footprint(int(learners * _ADAPTER_SHARE), learners, config.optim.optimizer)
-    if layers := config.model.train_layers:
-        share = min(1.0, (layers + 1) / pretrained.config.get_text_config().num_hidden_layers)
-        return Footprint(int(learners * share), int(learners * (1 - share)), config.optim.optimizer)
-    return Footprint(learners, size if config.needs_reference(command) else 0, config.optim.optimizer)
+        trained, frozen = int(learners * _ADAPTER_SHARE), learners
+    elif layers := config.model.train_layers:
+        trained = int(learners * min(1.0, (layers + 1) / pretrained.config.get_text_config().num_hidden_layers))
+        frozen = learners - trained
+    return Footprint(trained + heads, frozen + 3 * heads, config.optim.optimizer)
