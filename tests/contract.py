@@ -47,8 +47,6 @@ class Bench:
         self.pretrained = Pretrained(config := ModelConfig(path=path))
         # The text fills several blocks of a prefix cache.
         rows = [{"prompt": "Count with me: " + "one, two. " * 30}, *tiny_media.mixed_rows(kinds)]
-        if name == "sglang":  # its Qwen2-Audio code crashes on a second clip in a prompt
-            rows = [row for row in rows if len(row.get("audios", ())) < 2]
         self.dataset = dataset = dataset_of(path, rows)
         self.prompts = [dataset.group(row).prompt for row in range(len(rows))]
         strategy = make_strategy(StrategyConfig(), "bf16" if self.on_gpu else "fp32", world)

@@ -75,8 +75,7 @@ def test_contract(verdicts, engine, check):
 @cpu_only
 @pytest.mark.parametrize(
     ("engine", "model", "kinds"),
-    [("vllm", "qwen2-audio-30s", "audio"), ("vllm", "qwen3-vl", "image video"), ("vllm", "smolvlm", "image"),
-     ("sglang", "qwen2-audio-30s", "audio")],
+    [("vllm", "qwen2-audio-30s", "audio"), ("vllm", "qwen3-vl", "image video"), ("vllm", "smolvlm", "image")],
 )  # fmt: skip
 def test_contract_on_other_models(verdicts, engine, model, kinds):
     assert verdicts(engine, model, kinds) == dict.fromkeys(contract.CHECKS)
@@ -280,3 +279,9 @@ def test_engine_settings_that_cannot_work_are_refused(llama, tmp_path, monkeypat
         lightrft_like.train(
             settings_for(llama, tmp_path, **{f"rollout__{k}": v for k, v in settings.items()}), low_ids, ROWS
         )
+
+
+@cpu_only
+def test_sglang_is_refused_for_qwen2_audio(media_model, tmp_path):
+    with pytest.raises(UserError, match="attend to a clip's padding"):
+        lightrft_like.train(settings_for(media_model("qwen2-audio"), tmp_path, rollout__engine="sglang"), low_ids, ROWS)

@@ -38,6 +38,8 @@ def _kit(marks, parts):
 def _qwen(prefix, vision, text_changes=(), sizes=_QWEN_SIZES):
     shared, text, ids = _kit(_VISION_MARKS, _QWEN_PARTS)
     videos = tf.Qwen3VLVideoProcessor if prefix == "Qwen3VL" else tf.Qwen2VLVideoProcessor
+    # As in the published models. vLLM normalises video by the image processor's numbers.
+    sizes = sizes | ({"image_mean": [0.5] * 3, "image_std": [0.5] * 3} if prefix == "Qwen3VL" else {})
     processor = getattr(tf, f"{prefix}Processor")(
         image_processor=tf.Qwen2VLImageProcessor(**sizes), video_processor=videos(**sizes), **shared
     )

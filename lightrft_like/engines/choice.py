@@ -36,7 +36,7 @@ def make_engine(
     require_extra(name, "rollout.engine", name)
     if (ranks := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) % config.tensor_parallel:
         raise UserError(f"rollout.tensor_parallel: {config.tensor_parallel} does not divide a node's {ranks} rank(s)")
-    if obstacle := _obstacle(name, config):
+    if obstacle := _obstacle(name, config, pretrained):
         raise UserError(f"rollout.engine: {obstacle}; use another engine")
     return _EXTERNAL[name](config, pretrained, strategy, limit)
 
@@ -54,7 +54,7 @@ def choose_engine(config: RolloutConfig, pretrained: Pretrained, device: str, qu
     for name, engine in _EXTERNAL.items():
         if find_spec(name) is None:
             reasons.append(f"{name} is not installed")
-        elif obstacle := _obstacle(name, config):
+        elif obstacle := _obstacle(name, config, pretrained):
             reasons.append(obstacle)
         elif engine.has(architecture):
             return name, f"it is installed and has {architecture}"
@@ -63,7 +63,9 @@ def choose_engine(config: RolloutConfig, pretrained: Pretrained, device: str, qu
     return "native", " and ".join(reasons)
 
 
-def _obstacle(name: str, config: RolloutConfig) -> str | None:
+def _obstacle(name: str, config: RolloutConfig, pretrained: Pretrained) -> str | None:
+    if name == "sglang" and pretrained.config.model_type == "qwen2_audio":
+        return "sglang lets Qwen2-Audio's encoder attend to a clip's padding, which makes it another model"
     if name == "vllm" and config.truncates and config.temperature != 1:
         return "under top_k or top_p, vllm gives the whole distribution's log-probs only at a temperature of 1"
     if name == "vllm" and not all(t == 0 or 0.01 <= t <= 2 for t in (config.temperature, config.eval_temperature)):
