@@ -33,7 +33,7 @@ def _sweep(config: SweepConfig) -> None:
 
 # Those that take --config and dotted settings.
 _COMMANDS: dict[str, tuple[Callable[[Any], object], type[Section], str]] = {
-    "train": (lightrft_like.train, Config, "online reinforcement learning (GRPO, PPO)"),
+    "train": (lightrft_like.train, Config, "online reinforcement learning (GRPO, PPO and their relatives)"),
     "sft": (lightrft_like.sft, Config, "supervised fine-tuning"),
     "dpo": (lightrft_like.dpo, Config, "direct preference optimisation"),
     "reward": (lightrft_like.reward, Config, "train a scalar reward model"),

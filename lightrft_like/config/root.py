@@ -34,13 +34,11 @@ UNUSED_BY = {
 }
 # These leave the mathematics alone, so they may change when a run resumes.
 _RESUMABLE = (
-    "strategy.", "rollout.engine", "rollout.cache_gb", "rollout.max_logprob_gap", "model.attention",
-    "rollout.tensor_parallel", "rollout.memory_fraction",
-    "model.gradient_checkpointing", "run.output_dir", "run.max_steps", "run.save_every", "run.keep_checkpoints",
-    "algorithm.max_refills", "ilql.guidance",
-    "run.keep_best", "run.eval_every", "run.save_trajectories", "data.drop_invalid",
+    "strategy.", "rollout.engine", "rollout.tensor_parallel", "rollout.memory_fraction", "rollout.cache_gb",
+    "rollout.max_logprob_gap", "model.attention", "model.gradient_checkpointing", "algorithm.max_refills",
+    "ilql.guidance", "run.output_dir", "run.max_steps", "run.save_every", "run.keep_checkpoints", "run.keep_best",
+    "run.eval_every", "run.save_trajectories", "data.drop_invalid",
 )  # fmt: skip
-
 _RESUMABLE_IN_REWARDS = re.compile(r"rewards\.\d+\.(url|timeout_seconds|retries|concurrency|batch_size|engine)")
 
 

@@ -29,13 +29,8 @@ _IDLE_SECONDS = 0.25  # between two calls of the engine while it has no work her
 class Episode:
     def __init__(self, stage: "Stage", group: Group, seed: Seed, temperature: float) -> None:
         assert group.example is not None
-        self.stage, self.group, self.example, self.seed, self.temperature = (
-            stage,
-            group,
-            group.example,
-            seed,
-            temperature,
-        )
+        self.stage, self.group, self.seed, self.temperature = stage, group, seed, temperature
+        self.example = group.example  # as the row has it; the group's gains the first observation
         self.rollout = Rollout([], torch.zeros(0, dtype=torch.bool))
         self.mask: list[bool] = []
         self.logprobs: list[torch.Tensor] = []
@@ -69,10 +64,8 @@ class Episode:
         rollout.ids += turn.ids
         self.mask += [True] * len(turn.ids)
         self.logprobs.append(turn.arrays["sampler_logprobs"])
-        rollout.text, rollout.finish_reason = (
-            pretrained.completion_text(turn.ids, self.stage.config.stop),
-            turn.finish_reason,
-        )
+        rollout.text = pretrained.completion_text(turn.ids, self.stage.config.stop)
+        rollout.finish_reason = turn.finish_reason
         rollout.turns.append({"role": "assistant", "content": rollout.text})
         said = turn.ids[:-1] if turn.ids[-1] in pretrained.eos_ids else turn.ids
         return pretrained.tokenizer.decode(said, clean_up_tokenization_spaces=False)
