@@ -24,17 +24,23 @@ def reused(trunk: Sequence[nn.Module], batch: MicroBatch, origin: str) -> Iterat
         places += [(group.prompt.tower_outputs, (origin, rollout), len(fed(rollout))) for rollout in group.rollouts]
     known = all(key in store for store, key, _ in places)
 
+    tracked: list[bool] = []  # whether the trunk's input asks for a gradient, as it does when the model is sharded
+
     def through(forward: Callable[..., Any], last: bool) -> Callable[..., Any]:
         @torch.no_grad()
         def call(states: Tensor, *args: Any, **kwargs: Any) -> Any:
+            tracked.append(states.requires_grad)
+            output = states.detach() if known else forward(states, *args, **kwargs)
+            if not (last and isinstance(output, Tensor)):  # a layer that returns more passes other things up too
+                return output
             if known:
-                return torch.cat([s[key] for s, key, _ in places], 1).to(states.device) if last else states.detach()
-            output = forward(states, *args, **kwargs)
-            if last and isinstance(output, Tensor):  # a layer that returns more passes other things up too
+                output = torch.cat([store[key] for store, key, _ in places], 1).to(states.device)
+            else:
                 parts = output.to("cpu", copy=True).split([size for *_, size in places], 1)
                 for (store, key, _), part in zip(places, parts, strict=True):
                     store[key] = part
-            return output
+            # ZeRO-3 tells by the gradient of a layer's input that the layer's weights may be released.
+            return output.requires_grad_(tracked[0])
 
         return call
 
