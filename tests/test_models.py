@@ -160,6 +160,6 @@ def test_the_sequences_given_to_flash_attn_are_those_of_shared_attention(llama, 
 
     actor, groups = actor_of(llama), random_groups([(5, [4, 1, 7]), (3, [2])])
     expected = actor(groups)[0]
-    monkeypatch.setattr("lightrft_like.models.flash.kernel_for", lambda _: varlen)
+    monkeypatch.setattr("lightrft_like.models.flash.kernel_for", lambda *_: varlen)
     torch.testing.assert_close(actor(groups)[0], expected, atol=1e-5, rtol=1e-5)
     assert calls == [(6, 11)] * 2

@@ -17,6 +17,7 @@ from transformers.masking_utils import causal_mask_function
 
 from lightrft_like.distributed import SequenceGroup
 from lightrft_like.models import flash
+from lightrft_like.models.blocks import BlockAttention, blocks_of
 
 SHARED_ATTENTION = "lightrft_shared"
 
@@ -51,18 +52,22 @@ class Call:
     softcap: float | None
     sinks: Tensor | None  # [heads]: a learned logit that takes probability and has no value
 
-    def probabilities(self, scores: Tensor, allowed: Tensor, sinks: Tensor | None) -> Tensor:
-        """Softmax over the last axis of unscaled `scores`; `sinks` is `self.sinks`, shaped to broadcast."""
-        scores = scores.float() * self.scale
+    def probabilities(self, scores: Tensor, bias: Tensor, sinks: Tensor | None) -> Tensor:
+        """Softmax over the last axis of unscaled fp32 `scores`; `sinks` is `self.sinks`, shaped to broadcast."""
         if self.softcap:
-            scores = torch.tanh(scores / self.softcap) * self.softcap
-        scores = torch.where(allowed, scores, -torch.inf)
+            scores = torch.tanh(scores * (self.scale / self.softcap))
+        scores = torch.add(bias, scores, alpha=self.softcap or self.scale)
         if sinks is None:
             return scores.softmax(-1).to(self.value.dtype)
         scores = torch.cat([scores, sinks.float().expand(*scores.shape[:-1], 1)], -1)
         return scores.softmax(-1)[..., :-1].to(self.value.dtype)
 
 
+def bias_of(allowed: Tensor) -> Tensor:
+    return torch.where(allowed, 0.0, -torch.inf)
+
+
+KeysAndValues = dict[nn.Module, tuple[Tensor, Tensor]]  # by layer
 Attend = Callable[[Call], Tensor]  # -> [1, tokens, heads, dim]
 
 
@@ -73,6 +78,8 @@ class Segments:
     groups: list[list[int]]  # each: the prompt's length, then its responses' lengths
     # Per group, the masks that the model made for the prompt alone (Gemma 3 sees an image bidirectionally).
     prompt_rules: list[MaskRule | dict[str, MaskRule] | None]
+    # Per group, what an earlier pass made of the prompt. The row then holds the prompt's last token only.
+    earlier: list[KeysAndValues | None]
     observer: Callable[[Call], None] | None = None  # the engine takes its keys and values from here
     _masks: dict[tuple[MaskRule, int, int], Tensor] = field(default_factory=dict)
     _spans: flash.Spans | None = None
@@ -80,15 +87,22 @@ class Segments:
     def __call__(self, call: Call) -> Tensor:
         if self.observer:
             self.observer(call)
+        absent = [(group[0] - 1) * bool(own) for group, own in zip(self.groups, self.earlier, strict=True)]
+        keys, values = self._completed(call, absent) if any(absent) else (call.key, call.value)
+        # Under autocast, rotary embeddings leave queries and keys in fp32 and values in bf16.
+        queries, keys = call.query.to(values.dtype), keys.to(values.dtype)
         rules = [call.rule, *filter(None, self.prompt_rules)]
         causal = all(isinstance(rule, MaskRule) and rule.function is causal_mask_function for rule in rules)
-        plain = not call.softcap and call.sinks is None and call.key.shape == call.value.shape
-        if causal and plain and (kernel := flash.kernel_for(call.value)):
-            self._spans = self._spans or flash.Spans.of(self.groups, call.value.device)
-            return self._spans.attend(kernel, call.query, call.key, call.value, call.scale)
+        if causal and not call.softcap and call.sinks is None and keys.shape == values.shape:
+            if not any(absent) and (kernel := flash.kernel_for(queries, values)):
+                self._spans = self._spans or flash.Spans.of(self.groups, values.device)
+                return self._spans.attend(kernel, queries, keys, values, call.scale)
+            if values.is_cpu and all(tensor.stride(3) == 1 for tensor in (queries, keys, values)):
+                return BlockAttention.apply(queries, keys, values, blocks_of(self.groups, absent), call.scale)
         lengths = [length for group in self.groups for length in group]
+        asking = [n for group, skip in zip(self.groups, absent, strict=True) for n in (group[0] - skip, *group[1:])]
         # One split, not a slice per segment: each slice's backward pass would fill a whole row with zeros.
-        pieces = zip(*(tensor.split(lengths, 2) for tensor in (call.query, call.key, call.value)), strict=True)
+        pieces = zip(queries.split(asking, 2), keys.split(lengths, 2), values.split(lengths, 2), strict=True)
         outputs = []
         for group, rule in zip(self.groups, self.prompt_rules, strict=True):
             if isinstance(rule, dict):
@@ -102,11 +116,21 @@ class Segments:
                 outputs.append(self._attend(call, call.rule, query, key, value))
         return torch.cat([output.transpose(1, 2) for output in outputs], 1)
 
+    def _completed(self, call: Call, absent: list[int]) -> tuple[Tensor, Tensor]:
+        """Keys and values for every token of the groups."""
+        lengths = [sum(group) - skip for group, skip in zip(self.groups, absent, strict=True)]
+
+        def join(side: int, row: Tensor) -> Tensor:
+            pieces = []
+            for own, piece in zip(self.earlier, row.split(lengths, 2), strict=True):
+                pieces += [own[call.module][side][:, :, :-1], piece] if own else [piece]
+            return torch.cat(pieces, 2)
+
+        return join(0, call.key), join(1, call.value)
+
     def _attend(self, call: Call, rule: MaskRule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """The queries are the last tokens of the keys' sequence."""
         queries, keys = query.shape[2], key.shape[2]
-        # Under autocast, rotary embeddings leave queries and keys in fp32 and values in bf16.
-        query, key = query.to(value.dtype), key.to(value.dtype)
         explicit = call.softcap or call.sinks is not None
         if rule.function is causal_mask_function and not explicit:
             bias = None if queries == keys else causal_lower_right(queries, keys)
@@ -122,7 +146,7 @@ class Segments:
         sinks = None if call.sinks is None else call.sinks.view(-1, 1, 1)
         with torch.autocast(query.device.type, enabled=False):  # fused kernels keep their scores in fp32 too
             scores = query.float() @ key.float().mT
-        return call.probabilities(scores, mask, sinks) @ value
+        return call.probabilities(scores, bias_of(mask), sinks) @ value
 
     def _mask(self, rule: MaskRule, queries: int, keys: int, device: torch.device) -> Tensor:
         if (rule, queries, keys) not in self._masks:

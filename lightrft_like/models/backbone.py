@@ -1,6 +1,6 @@
 """A stock model up to its output layer, run on groups of samples."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +15,7 @@ from lightrft_like.data.types import Prompt
 from lightrft_like.distributed import SequenceGroup
 from lightrft_like.errors import UserError
 from lightrft_like.models import experts, media
-from lightrft_like.models.attention import SHARED_ATTENTION, Attend, Call, Segments, across
+from lightrft_like.models.attention import SHARED_ATTENTION, Attend, Call, KeysAndValues, Segments, across
 from lightrft_like.models.batching import Layout, MicroBatch, Packer, fed, filler
 from lightrft_like.models.hooks import attribute_set, forward_replaced
 from lightrft_like.models.trunk import reused
@@ -39,6 +39,9 @@ class Backbone(nn.Module):
         self._stock_attention = self.text_config._attn_implementation
         self.fixed_towers: dict[str, nn.Module] = {}  # those whose outputs can be reused
         self.trunk: tuple[nn.Module, ...] = ()  # the frozen layers below those that train
+        # Prefills with their graphs, which stand for the prompts in the next update. They are void once a weight changes.
+        self.prefills: dict[Hashable, tuple[media.Inputs | None, KeysAndValues]] = {}
+        self._recomputes = False
 
     @property
     def decoder(self) -> Any:
@@ -117,6 +120,7 @@ class Backbone(nn.Module):
         """transformers' own switch works in training mode only."""
         if not self.layers:
             raise UserError("model.gradient_checkpointing: this architecture does not support it")
+        self._recomputes = True
         for layer in self.layers:
             layer.forward = partial(_checkpointed, layer.forward)
 
@@ -137,9 +141,13 @@ class Backbone(nn.Module):
             layout = replace(layout, grid=layout.grid.chunk(ranks.size, 1)[ranks.rank])
             first = size // ranks.size * ranks.rank
         room = size - len(batch[0].prompt.ids) if self.path == "single" else 0
-        recorded = [self._record(group.prompt, room) for group in batch]
+        take = self.prefills.pop if torch.is_grad_enabled() else self.prefills.get  # a graph serves one backward pass
+        kept = [take(_key(g.prompt), None) if self.prefills and not with_imbalance else None for g in batch]
+        if any(kept):
+            layout = layout.without_prompts(list(map(bool, kept)))
+        recorded = [own[0] if own else self._record(g.prompt, room) for g, own in zip(batch, kept, strict=True)]
         options = {"output_router_logits": True} if with_imbalance else {}
-        inputs = self._inputs(layout, recorded, ranks) | options
+        inputs = self._inputs(layout, recorded, ranks, earlier=[own[1] if own else None for own in kept]) | options
         reusable = self.trunk and self.shared and not (ranks or with_imbalance)
         with reused(self.trunk, batch, self.model.name_or_path) if reusable else nullcontext():
             states, output = self._run(inputs)
@@ -156,15 +164,34 @@ class Backbone(nn.Module):
             imbalance = experts.imbalance(routed, layout.samples)
         return Predictors(states[places[own]], layout.targets.to(device)[own], whole, imbalance)
 
-    def prefill(self, batch: MicroBatch, observer: Callable[[Call], None]) -> tuple[Tensor, list[int]]:
-        """For rollouts that are read at their end: each one's last state, and the position that follows it."""
-        layout = Layout.of(batch, shared=True)
-        recorded = [self._record(group.prompt) for group in batch]
-        states, _ = self._run(self._inputs(layout, recorded, observer=observer))
+    def prefill(
+        self, batch: MicroBatch, observer: Callable[[Call], None], keep: bool = False
+    ) -> tuple[Tensor, list[int]]:
+        """For rollouts that are read at their end: each one's last state, and the position that follows it.
+
+        With `keep`, the batch is one bare prompt, and the pass joins `prefills`.
+        """
+        layout, seen = Layout.of(batch, shared=True), KeysAndValues()
+
+        def observe(call: Call) -> None:
+            if keep:
+                seen[call.module] = call.key, call.value
+            with torch.no_grad():
+                observer(call)
+
+        with torch.set_grad_enabled(keep):
+            recorded = [self._record(group.prompt) for group in batch]
+            states, _ = self._run(self._inputs(layout, recorded, observer=observe))
+        if keep:
+            self.prefills[_key(batch[0].prompt)] = recorded[0], seen
         starts = [media.next_position(own, len(group.prompt.ids)) for own, group in zip(recorded, batch, strict=True)]
         return states[layout.predictors], [
             at + len(fed(r)) for at, g in zip(starts, batch, strict=True) for r in g.rollouts
         ]
+
+    @property
+    def can_keep_prefills(self) -> bool:
+        return not (self.sequence or self.trunk or self._recomputes or self.packer.switch_length)
 
     def decode(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """One token of each running sequence, side by side in one row."""
@@ -185,6 +212,7 @@ class Backbone(nn.Module):
         recorded: list[media.Inputs | None],
         ranks: SequenceGroup | None = None,
         observer: Callable[[Call], None] | None = None,
+        earlier: list[KeysAndValues | None] | None = None,
     ) -> media.Inputs:
         if any(recorded):
             pool = media.stock_inputs(Prompt(layout.ids.tolist()), [], self.device)
@@ -199,7 +227,8 @@ class Backbone(nn.Module):
                 inputs["position_ids"] = layout.positions[layout.grid].to(self.device)
         if self.shared:
             # A bound method is opaque to the sharding back ends, which copy any dataclass among a layer's arguments.
-            attend = Segments(layout.segments, list(map(media.prompt_rule, recorded)), observer).__call__
+            rules = list(map(media.prompt_rule, recorded))
+            attend = Segments(layout.segments, rules, earlier or [None] * len(rules), observer).__call__
             inputs["attend"] = across(ranks, attend) if ranks else attend
         return inputs
 
@@ -235,6 +264,11 @@ class Predictors:
     targets: Tensor  # [trained]
     whole: Callable[[Tensor], Tensor]  # a number for each of this rank's tokens -> one for each of the batch's
     imbalance: Tensor  # the experts' loss, summed over samples
+
+
+def _key(prompt: Prompt) -> Hashable:
+    """A text prompt reaches the update as a copy."""
+    return prompt if prompt.media else tuple(prompt.ids)
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

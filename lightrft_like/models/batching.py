@@ -132,3 +132,10 @@ class Layout:
         predictors = torch.cat([sequence[index - 1] for sequence, index in zip(sequences, trained, strict=True)])
         samples = [sequence for sequence, index in zip(sequences, trained, strict=True) if len(index)]
         return cls(segments, torch.tensor(ids), torch.tensor(positions), grid, predictors, torch.cat(targets), samples)
+
+    def without_prompts(self, chosen: Sequence[bool]) -> "Layout":
+        """A shared row in which the `chosen` groups have only the last token of their prompts."""
+        present = torch.ones_like(self.ids, dtype=torch.bool)
+        for own, group, drop in zip(present.split(list(map(sum, self.segments))), self.segments, chosen, strict=True):
+            own[: group[0] - 1] = not drop
+        return replace(self, grid=self.grid[:, present], predictors=(present.cumsum(0) - 1)[self.predictors])

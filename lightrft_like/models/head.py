@@ -1,14 +1,17 @@
 """Log-probs and entropy from hidden states, a tile of the vocabulary at a time."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightrft_like.models.compiled import compiled
+
 # Logits held at once: what stays in a CPU's last-level cache, and what keeps a GPU busy.
 _TILE_ELEMENTS = {"cpu": 2**20, "cuda": 2**26}
+# The first tiles, up to this many logits, are kept for the backward pass. The others are computed again there.
+_KEPT_ELEMENTS = {"cpu": 2**26, "cuda": 2**30}
 
 
 @dataclass(frozen=True)
@@ -20,11 +23,11 @@ class HeadShape:
     softcap: float | None = None
 
     def finish(self, projected: Tensor, temperature: float) -> Tensor:
-        """Tempered fp32 logits; this overwrites `projected`."""
+        """Tempered fp32 logits, which may be `projected` itself."""
         logits = projected.float()
         if self.softcap:
-            return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap / temperature)
-        return logits if self.scale == temperature else logits.mul_(self.scale / temperature)
+            return (logits * (self.scale / self.softcap)).tanh_().mul_(self.softcap / temperature)
+        return logits if self.scale == temperature else logits * (self.scale / temperature)
 
 
 def token_logprobs(
@@ -33,27 +36,57 @@ def token_logprobs(
     """[tokens, hidden] -> the targets' log-probs and the entropies, both [tokens] in fp32."""
     device = states.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    kept = _KEPT_ELEMENTS[device] * torch.is_grad_enabled()
     with torch.autocast(device, enabled=False):
-        return _TiledLogprobs.apply(states.to(dtype), weight, bias, targets, shape, temperature)
+        return _TiledLogprobs.apply(states.to(dtype), weight, bias, targets, shape, temperature, kept)
 
 
-def _tiles(
-    states: Tensor, weight: Tensor, bias: Tensor | None, shape: HeadShape, temperature: float
-) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """The ids, the weights [width, hidden] and the logits [tokens, width] of each tile."""
+def _tiles(states: Tensor, shape: HeadShape) -> list[slice]:
     width = max(256, _TILE_ELEMENTS[states.device.type] // max(1, len(states)) // 64 * 64)
-    for start in range(0, shape.vocabulary, width):
-        ids = slice(start, min(start + width, shape.vocabulary))
-        rows = weight[ids].to(states.dtype)
-        projected = torch.nn.functional.linear(states, rows, None if bias is None else bias[ids].to(states.dtype))
-        yield ids, rows, shape.finish(projected, temperature)
+    return [slice(start, min(start + width, shape.vocabulary)) for start in range(0, shape.vocabulary, width)]
 
 
-def _within(targets: Tensor, ids: slice) -> tuple[Tensor, Tensor]:
+def _project(states: Tensor, weight: Tensor, bias: Tensor | None, ids: slice) -> Tensor:
+    offset = None if bias is None else bias[ids].to(states.dtype)
+    return torch.nn.functional.linear(states, weight[ids].to(states.dtype), offset)
+
+
+def _within(offsets: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """Each target's column in a tile, and whether it lies in that tile at all; both [tokens, 1]."""
-    offsets = targets[:, None] - ids.start
-    columns = offsets.clamp(0, ids.stop - ids.start - 1)
+    columns = offsets.clamp(0, width - 1)
     return columns, columns == offsets
+
+
+@compiled
+def _summary(projected: Tensor, offsets: Tensor, shape: HeadShape, temperature: float) -> Tensor:
+    """[tokens, 4] for a tile: the target's logit or 0, the peak, and the mass and moment relative to the peak."""
+    logits, (columns, inside) = shape.finish(projected, temperature), _within(offsets, projected.shape[1])
+    peak = logits.amax(1, keepdim=True)
+    shifted = logits - peak
+    weights = shifted.exp()
+    mass, moment = weights.sum(1, keepdim=True), shifted.mul_(weights).sum(1, keepdim=True)
+    return torch.cat([logits.gather(1, columns) * inside, peak, mass, moment], 1)
+
+
+@compiled
+def _gradient(
+    projected: Tensor,
+    offsets: Tensor,
+    shape: HeadShape,
+    temperature: float,
+    normaliser: Tensor,
+    entropy: Tensor,
+    d_logprobs: Tensor,
+    d_entropy: Tensor | None,
+) -> Tensor:
+    """With respect to `projected`. The other tensors are [tokens, 1], and the upstream ones include the logit scale."""
+    logits, (columns, inside) = shape.finish(projected, temperature), _within(offsets, projected.shape[1])
+    logprobs = logits - normaliser
+    factor = d_logprobs if d_entropy is None else d_logprobs + d_entropy * (logprobs + entropy)
+    d_logits = logprobs.exp_().mul_(-factor).scatter_add_(1, columns, d_logprobs * inside)
+    if shape.softcap:
+        d_logits *= 1 - (logits * (temperature / shape.softcap)).square()
+    return d_logits.to(projected.dtype)
 
 
 class _TiledLogprobs(torch.autograd.Function):
@@ -66,18 +99,16 @@ class _TiledLogprobs(torch.autograd.Function):
         targets: Tensor,
         shape: HeadShape,
         temperature: float,
+        kept: int,
     ) -> tuple[Tensor, Tensor]:
-        chosen = states.new_zeros(len(states), 1, dtype=torch.float32)
-        peaks, masses, moments = [], [], []
-        for ids, _, logits in _tiles(states, weight, bias, shape, temperature):
-            columns, inside = _within(targets, ids)
-            chosen += logits.gather(1, columns) * inside
-            peaks.append(logits.amax(1, keepdim=True))
-            weights = logits.sub_(peaks[-1]).exp()
-            masses.append(weights.sum(1, keepdim=True))
-            moments.append(weights.mul_(logits).sum(1, keepdim=True))
+        ctx.kept, summaries = {}, []
+        for ids in _tiles(states, shape):
+            projected = _project(states, weight, bias, ids)
+            summaries.append(_summary(projected, targets[:, None] - ids.start, shape, temperature))
+            if ids.stop * len(states) <= kept:
+                ctx.kept[ids.start] = projected
         # [tokens, tiles]. Everything is kept relative to the largest logit, so logits near 100 cost no precision.
-        peak, mass, moment = (torch.cat(parts, 1) for parts in (peaks, masses, moments))
+        chosen, peak, mass, moment = torch.stack(summaries, 2).unbind(1)
         top = peak.amax(1, keepdim=True)
         offset = peak - top
         total = (mass * offset.exp()).sum(1, keepdim=True)
@@ -85,27 +116,27 @@ class _TiledLogprobs(torch.autograd.Function):
         ctx.save_for_backward(states, weight, bias, targets, top + total.log(), entropy)
         ctx.shape, ctx.temperature = shape, temperature
         ctx.set_materialize_grads(False)
-        return (chosen - top - total.log())[:, 0], entropy[:, 0]
+        return (chosen.sum(1, keepdim=True) - top - total.log())[:, 0], entropy[:, 0]
 
     @staticmethod
     def backward(ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         states, weight, bias, targets, normaliser, entropy = ctx.saved_tensors
         shape, temperature = ctx.shape, ctx.temperature
         gain = shape.scale / temperature
-        upstream = torch.zeros_like(entropy) if d_logprobs is None else d_logprobs[:, None] * gain
+        upstream = (
+            torch.zeros_like(entropy) if d_logprobs is None else d_logprobs[:, None] * gain,
+            None if d_entropy is None else d_entropy[:, None] * gain,
+        )
         d_states = torch.zeros_like(states, dtype=torch.float32)
         d_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         d_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-        for ids, rows, logits in _tiles(states, weight, bias, shape, temperature):
-            slope = 1 - (logits * (temperature / shape.softcap)).square() if shape.softcap else None
-            logprobs = logits.sub_(normaliser)
-            factor = upstream if d_entropy is None else upstream + d_entropy[:, None] * gain * (logprobs + entropy)
-            columns, inside = _within(targets, ids)
-            d_logits = logprobs.exp_().mul_(-factor).scatter_add_(1, columns, upstream * inside)
-            d_projected = (d_logits if slope is None else d_logits.mul_(slope)).to(states.dtype)
-            d_states += d_projected @ rows
+        for ids in _tiles(states, shape):
+            projected = ctx.kept.pop(ids.start) if ids.start in ctx.kept else _project(states, weight, bias, ids)
+            offsets = targets[:, None] - ids.start
+            d_projected = _gradient(projected, offsets, shape, temperature, normaliser, entropy, *upstream)
+            d_states += d_projected @ weight[ids].to(states.dtype)
             if d_weight is not None:
                 d_weight[ids] = d_projected.T @ states
             if d_bias is not None:
                 d_bias[ids] = d_projected.sum(0)
-        return d_states.to(states.dtype), d_weight, d_bias, None, None, None
+        return d_states.to(states.dtype), d_weight, d_bias, None, None, None, None

@@ -17,6 +17,7 @@ from lightrft_like.distributed import World
 from lightrft_like.errors import UserError, import_extra
 from lightrft_like.models.actor import Actor, Critic
 from lightrft_like.models.backbone import Backbone, Path
+from lightrft_like.models.fused import fuse
 from lightrft_like.models.head import HeadShape
 from lightrft_like.models.lora import add_adapter
 from lightrft_like.models.probe import choose_path, measure_head
@@ -71,6 +72,7 @@ class ModelLoader:
             layer.compute_dtype = dtype
         shape, path = self._findings[pretrained.path]
         backbone.take(path)
+        fuse(model)
         if config.freeze_towers:
             backbone.freeze_towers()
         if config.train_layers:

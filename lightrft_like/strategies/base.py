@@ -99,6 +99,7 @@ class Learner(Runner, ABC):
     def step(self, rate: float) -> float:
         """Clip and apply the gradient; return its norm before clipping. If that is not finite, nothing changes."""
         self.strategy.world.stop.deferred = True
+        self.module.backbone.prefills.clear()
         optimizers.set_rate(self.optimizer, rate)
         return self._apply()
 
@@ -158,4 +159,4 @@ class InitialWeights(Runner):
     def _swap(self) -> None:
         for index, weight in enumerate(self._actor.local_weights()):
             other, self._aside[index] = self._aside[index], weight.clone()
-            weight.copy_(other)
+            weight.data.copy_(other)  # unseen by autograd, which may hold a prefill that saved this weight
