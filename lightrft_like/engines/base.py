@@ -9,6 +9,7 @@ from lightrft_like.data.types import Prompt, Rollout
 from lightrft_like.strategies import Runner
 
 Seed = tuple[int, ...]
+CPU_CACHE_GB = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +20,7 @@ class Request:
     begun: Sequence[int] = ()  # tokens that follow the prompt already; requests with one prompt still share that
     limit: int | None = None  # on new tokens, if it is below rollout.max_new_tokens
     hot_start: bool = False  # the first token is drawn as FIRE does, and its log-prob is of that draw
+    trains: bool = False  # an update on these samples follows, which may reuse the prefill
 
     @property
     def length(self) -> int:

@@ -1,13 +1,15 @@
 """Keys and values for decoding: each prompt's once, each response's beside it."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from lightrft_like.models.attention import Attend, Call, MaskRule
+from lightrft_like.models.attention import Attend, Call, MaskRule, bias_of
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,28 @@ class Capacity:
     prompt_tokens: int
     sequences: int
     new_tokens: int
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The part of the cache that a decoding step reads."""
+
+    rows: int
+    prompts: int
+    width: int  # samples of a prompt
+    shared: int  # tokens of a prompt
+    own: int  # tokens of a response
+
+
+def key_dtype(values: Tensor) -> torch.dtype:
+    """bf16 is too coarse for large scores, and only a GPU gives fp32 products of bf16 factors."""
+    return values.dtype if values.is_cuda else torch.float32
+
+
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    if keys.dtype == torch.float32:
+        return torch.bmm(queries, keys.mT)
+    return torch.bmm(queries, keys.mT, out_dtype=torch.float32)
 
 
 class Cache:
@@ -35,7 +59,7 @@ class Cache:
         def write(call: Call) -> None:
             layer, pair = next(layers), (call.key.to(call.value.dtype), call.value)
             if layer == len(self._prompts):
-                size, dtypes = self.capacity, (torch.float32, call.value.dtype)  # scores are computed in fp32
+                size, dtypes = self.capacity, (key_dtype(call.value), call.value.dtype)
                 for stores, rows, tokens in (
                     (self._prompts, size.prompts, size.prompt_tokens),
                     (self._responses, size.sequences, size.new_tokens),
@@ -58,41 +82,64 @@ class Cache:
         for store in itertools.chain.from_iterable(self._responses):
             store[target, :, :tokens] = store[source, :, :tokens]
 
-    def reader(self, slots: list[int], members: list[int], prompt_lengths: list[int], ages: list[int]) -> Attend:
-        """Attention for one new token of each running sequence; `ages` counts their tokens already cached."""
-        slot, member, length, age = torch.tensor([slots, members, prompt_lengths, ages], device=self.device)
-        count, groups, width = len(slots), max(slots) + 1, max(members) + 1
-        shared, own = max(prompt_lengths), max(ages) + 1
-        row = torch.arange(count, device=self.device)
-        layers = itertools.count()
-        masks: dict[MaskRule, Tensor] = {}
+    def coarsened(self, extent: Extent) -> Extent:
+        """Rounded up in large strides, since each new extent costs a new graph."""
 
-        def allowed(rule: MaskRule) -> Tensor:  # [sequences, 1, 1, shared + own]
-            if rule not in masks:
-                columns = torch.arange(shared + own, device=self.device)[None]
-                keys = torch.where(columns < shared, columns, columns - shared + length[:, None])
-                filled = torch.where(columns < shared, columns < length[:, None], columns - shared <= age[:, None])
-                masks[rule] = (filled & rule.allows((length + age)[:, None], keys))[:, None, None]
-            return masks[rule]
+        def up(size: int, least: int, most: int, factor: int = 2) -> int:
+            return min(least, most) if size <= least else up(size, least * factor, most, factor)
 
-        def against_prompts(rows: Tensor, matrices: Tensor) -> Tensor:
-            """[sequences, key heads, repeats, a] x [prompts, key heads, a, b], reading each prompt once."""
-            grid = rows.new_zeros(groups, rows.shape[1], width, *rows.shape[2:])
-            grid[slot, :, member] = rows
-            return (grid.flatten(2, 3) @ matrices).unflatten(2, (width, -1))[slot, :, member]
+        size = self.capacity
+        rows, own = up(extent.rows, 64, size.sequences, 4), up(extent.own, 256, size.new_tokens)
+        return Extent(rows, size.prompts, up(extent.width, 1, 2**30), size.prompt_tokens, own)
+
+    def reader(
+        self, extent: Extent, seats: Tensor, age: Tensor, length: Tensor, slot: Tensor, member: Tensor
+    ) -> Attend:
+        """Attention for one new token in each row. `age` counts a row's tokens that are cached, `length` its prompt's.
+
+        The queries of a prompt's samples are seated side by side, so that its keys and values are read once.
+        """
+        rows, width, shared, own = extent.rows, extent.width, extent.shared, extent.own
+        layers, device = itertools.count(), self.device
+
+        @functools.cache
+        def bias(rule: MaskRule) -> Tensor:  # [rows, 1, 1, shared + own]
+            columns = torch.arange(shared + own, device=device)[None]
+            keys = torch.where(columns < shared, columns, columns - shared + length[:, None])
+            filled = torch.where(columns < shared, columns < length[:, None], columns - shared <= age[:, None])
+            return bias_of(filled & rule.allows((length + age)[:, None], keys))[:, None, None]
+
+        @functools.cache
+        def indices(heads: int) -> tuple[Tensor, Tensor, Tensor]:
+            """For each row and key head: its new token's place in a store, and its seat. For each seat: who has it."""
+            head, each = torch.arange(heads, device=device), torch.arange(rows * heads, device=device)
+            new = each * self.capacity.new_tokens + age[:, None].expand(rows, heads).flatten()
+            seat = (slot[:, None] * heads + head) * width + member[:, None]
+            return new, seat.flatten(), (seats.view(-1, 1, width) * heads + head[:, None]).flatten()
 
         def attend(call: Call) -> Tensor:
-            layer = next(layers)
-            (prompt_keys, prompt_values), (keys, values) = self._prompts[layer], self._responses[layer]
-            keys[row, :, age] = call.key[0].transpose(0, 1).to(values.dtype).float()
-            values[row, :, age] = call.value[0].transpose(0, 1)
-            query = call.query[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1)).to(values.dtype).float()
-            with torch.autocast(self.device.type, enabled=False):  # bf16 is too coarse for large scores
-                scores = [against_prompts(query, prompt_keys[:groups, :, :shared].mT), query @ keys[:count, :, :own].mT]
-            sinks = None if call.sinks is None else call.sinks.view(keys.shape[1], -1, 1)
-            weights = call.probabilities(torch.cat(scores, -1), allowed(call.rule), sinks)
-            output = weights[..., shared:] @ values[:count, :, :own]
-            output += against_prompts(weights[..., :shared], prompt_values[:groups, :, :shared])
-            return output.flatten(1, 2)[None]
+            layer, heads = next(layers), call.key.shape[1]
+            new, seat, seated = indices(heads)
+            # From here on, rows and key heads are one axis, and so are prompts and key heads.
+            keys, values = (store.flatten(0, 1) for store in self._responses[layer])
+            prompt_keys, prompt_values = (s.flatten(0, 1)[: extent.prompts * heads, :shared] for s in self._prompts[layer])
+
+            def by_row(tensor: Tensor, like: Tensor) -> Tensor:  # [1, heads, rows, dim] -> [rows * heads, dim]
+                return tensor.transpose(1, 2).reshape(-1, tensor.shape[3]).to(values.dtype).to(like.dtype)
+
+            def against_prompts(product: Callable[[Tensor, Tensor], Tensor], left: Tensor, right: Tensor) -> Tensor:
+                result = product(left.index_select(0, seated).view(len(right), -1, left.shape[2]), right)
+                return result.view(-1, left.shape[1], result.shape[2]).index_select(0, seat)
+
+            keys.flatten(0, 1).index_copy_(0, new, by_row(call.key, keys))
+            values.flatten(0, 1).index_copy_(0, new, by_row(call.value, values))
+            query = by_row(call.query, keys).view(rows * heads, -1, keys.shape[2])
+            with torch.autocast(device.type, enabled=False) if values.dtype != torch.float32 else nullcontext():
+                scores = [against_prompts(_scores, query, prompt_keys), _scores(query, keys[: len(query), :own])]
+            sinks = None if call.sinks is None else call.sinks.view(heads, -1, 1)
+            weights = call.probabilities(torch.cat(scores, 2).unflatten(0, (rows, heads)), bias(call.rule), sinks)
+            before, after = weights.flatten(0, 1).split([shared, own], 2)
+            output = against_prompts(torch.bmm, before, prompt_values).baddbmm_(after, values[: len(query), :own])
+            return output.view(1, rows, -1, values.shape[2])
 
         return attend

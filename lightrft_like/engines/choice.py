@@ -31,8 +31,6 @@ def make_engine(
         if config.tensor_parallel > 1:
             raise UserError(f"rollout.tensor_parallel has no effect on `native`, which was chosen because {reason}")
         return NativeEngine(config, pretrained, strategy)
-    if pretrained.seq2seq:
-        raise UserError("rollout.engine: only `native` samples from an encoder-decoder model")
     require_extra(name, "rollout.engine", name)
     if (ranks := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) % config.tensor_parallel:
         raise UserError(f"rollout.tensor_parallel: {config.tensor_parallel} does not divide a node's {ranks} rank(s)")
@@ -45,8 +43,6 @@ def choose_engine(config: RolloutConfig, pretrained: Pretrained, device: str, qu
     """The engine that `auto` stands for, and why."""
     if device != "cuda":
         return "native", "there is no GPU"
-    if pretrained.seq2seq:
-        return "native", "only it samples from an encoder-decoder model"
     if quantised:
         return "native", "only it samples from the 4-bit weights themselves"
     architecture = (pretrained.whole_config.architectures or [""])[0]
@@ -64,6 +60,8 @@ def choose_engine(config: RolloutConfig, pretrained: Pretrained, device: str, qu
 
 
 def _obstacle(name: str, config: RolloutConfig, pretrained: Pretrained) -> str | None:
+    if pretrained.seq2seq:
+        return f"{name} does not sample from an encoder-decoder model"
     if name == "sglang" and pretrained.config.model_type == "qwen2_audio":
         return "sglang lets Qwen2-Audio's encoder attend to a clip's padding, which makes it another model"
     if name == "vllm" and config.truncates and config.temperature != 1:

@@ -16,7 +16,7 @@ from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.splicing import extended
 from lightrft_like.data.types import Prompt, Rollout
 from lightrft_like.distributed.stopping import Abandoned
-from lightrft_like.engines.base import Engine, Request
+from lightrft_like.engines.base import CPU_CACHE_GB, Engine, Request
 from lightrft_like.engines.sampling import Sample, Sampler
 from lightrft_like.engines.weights import Named, stream_weights
 from lightrft_like.errors import TrainingError, UserError
@@ -99,7 +99,7 @@ class ExternalEngine(Engine):
         return defaults | self.config.engine_options | fixed
 
     def _cache_bytes(self) -> int | None:
-        size = self.config.cache_gb or (2 if self.world.device.type == "cpu" else None)
+        size = self.config.cache_gb or (CPU_CACHE_GB if self.world.device.type == "cpu" else None)
         return int(size * 2**30) if size else None
 
     def _make_room(self) -> None:

@@ -10,7 +10,8 @@ import torch
 from lightrft_like.config import RolloutConfig
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Rollout
-from lightrft_like.engines.base import Engine, Request
+from lightrft_like.engines.base import CPU_CACHE_GB, Engine, Request
+from lightrft_like.engines.graphs import Recorder
 from lightrft_like.engines.packed import packed_projections
 from lightrft_like.engines.sampling import Sampler
 from lightrft_like.engines.scheduler import Scheduler, bytes_per_token, plan_capacity
@@ -22,15 +23,19 @@ from lightrft_like.strategies.placement import memory_of
 _MAX_SEQUENCES = 1024  # bounds the [sequences, vocabulary] logits
 _SEQ2SEQ_SEQUENCES = 128
 _PACKING_PAYS_FROM = 16  # new tokens
+_KEEPING_PAYS_FROM = 512  # tokens and patches of a prompt
+_KEPT_PASSES = 2  # the prefills that wait for the update take at most the memory of this many passes
 
 
 class NativeEngine(Engine):
     def __init__(self, config: RolloutConfig, pretrained: Pretrained, strategy: Strategy) -> None:
         self.config, self.strategy = config, strategy
         self.sampler = Sampler(config, pretrained)
+        self.recorder = Recorder(strategy.world.device)
         self._actor: Actor | None = None
         self._scheduler: Scheduler | None = None
-        self._token_bytes = self._most = 0  # `_most`: the most samples that have been waiting at once
+        self._token_bytes = self._keeping_room = 0
+        self._open = self._most = 0  # samples that are unfinished, and the most that have been so at once
         self._waiting: deque[Request] = deque()
         self._unshared: deque[Request] = deque()
 
@@ -39,6 +44,8 @@ class NativeEngine(Engine):
         with ExitStack() as stack:
             stack.enter_context(model.active())
             self._actor = whole = stack.enter_context(model.whole())
+            whole.backbone.prefills.clear()
+            self._keeping_room = _KEPT_PASSES * self.strategy.token_budget(0) * self._can_keep(whole)
             # One autocast block for the whole rollout, within which each weight is cast only once.
             stack.enter_context(self.strategy.autocast())
             if self._packing_pays():
@@ -49,7 +56,7 @@ class NativeEngine(Engine):
                 yield
             finally:
                 self._actor = self._scheduler = None
-                self._most = 0
+                self._open = self._most = 0
                 self._waiting.clear()
                 self._unshared.clear()
 
@@ -60,7 +67,8 @@ class NativeEngine(Engine):
             longest = request.length + (request.limit or self.config.max_new_tokens)
             shared = packer.shared and packer.capped(longest) == longest
             (self._waiting if shared else self._unshared).append(request)
-        self._most = max(self._most, sum(len(request.seeds) for request in self._waiting))
+            self._open += shared * len(request.seeds)
+        self._most = max(self._most, self._open)
 
     @torch.no_grad()
     def collect(self, expecting: bool = False) -> dict[Request, list[Rollout]] | None:
@@ -68,6 +76,7 @@ class NativeEngine(Engine):
         while self._waiting or self._scheduler:
             self._scheduler = self._scheduler or self._make_scheduler(self._actor, expecting)
             finished = self._scheduler.step(self._waiting)
+            self._open -= sum(map(len, finished.values()))
             if not self._scheduler.residents and not (finished and self._waiting):
                 self._scheduler = None
             if finished or expecting:
@@ -85,12 +94,24 @@ class NativeEngine(Engine):
         self._token_bytes = self._token_bytes or bytes_per_token(actor)
         tokens, rows = self._cache_bytes() // self._token_bytes, actor.backbone.packer.capped(_MAX_SEQUENCES)
         capacity = plan_capacity(self._waiting, self.config.max_new_tokens, tokens, rows, self._most * expecting)
-        return Scheduler(actor, self.sampler, capacity, self.strategy.token_budget(0))
+        return Scheduler(actor, self.sampler, capacity, self.recorder, self.strategy.token_budget(0), self._keeps)
+
+    def _can_keep(self, actor: Actor) -> bool:
+        """Only the trainer's own weights can take a gradient, and not through casts that autocast made without one."""
+        plain = self.strategy.dtype == torch.float32 and not self.strategy.lockstep
+        return plain and self.strategy.world.device.type == "cpu" and actor.backbone.can_keep_prefills
+
+    def _keeps(self, request: Request) -> bool:
+        assert self._actor is not None
+        cost = self._actor.backbone.packer.prompt_cost(request.prompt)
+        keep = request.trains and not request.begun and _KEEPING_PAYS_FROM <= cost <= self._keeping_room
+        self._keeping_room -= keep * cost
+        return keep
 
     def _cache_bytes(self) -> int:
         device = self.strategy.world.device
         if self.config.cache_gb or device.type != "cuda":
-            return int((self.config.cache_gb or 2) * 2**30)
+            return int((self.config.cache_gb or CPU_CACHE_GB) * 2**30)
         free, total = memory_of(device)
         return int(self.config.memory_fraction * total if self.config.memory_fraction else free // 2)
 

@@ -6,6 +6,7 @@ throughout a rollout, so oneDNN can do that once. The copy fits in the memory th
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,13 +20,25 @@ _MAX_ROWS = 256  # above this, as in a prefill, the ordinary product is faster
 
 @contextmanager
 def packed_projections(modules: list[nn.Module], rows: int) -> Iterator[None]:
+    """`modules` has each module before its parts."""
+    covered: set[nn.Module] = set()
     with ExitStack() as stack:
         for module in modules:
-            weight = module.weight if type(module) in (nn.Linear, Conv1D) else None
-            if isinstance(weight, Tensor) and weight.dtype == torch.float32 and weight.numel() >= _MIN_WEIGHTS:
-                weight = weight.T.contiguous() if isinstance(module, Conv1D) else weight
-                stack.enter_context(forward_replaced(module, _packed(module, weight.detach(), rows)))
+            if module not in covered and (weight := _weight_of(module)) is not None:
+                covered.update(module.modules())
+                stack.enter_context(forward_replaced(module, _packed(module, weight, rows)))
         yield
+
+
+@torch.no_grad()
+def _weight_of(module: Any) -> Tensor | None:
+    """[outputs, inputs], with a plain LoRA adapter added in."""
+    adapted = hasattr(module, "lora_A") and not (module.lora_variant or any(module.lora_bias.values()))
+    base = module.base_layer if adapted else module
+    if type(base) not in (nn.Linear, Conv1D) or base.weight.dtype != torch.float32 or base.weight.numel() < _MIN_WEIGHTS:
+        return None
+    weight = sum(map(module.get_delta_weight, module.active_adapters) if adapted else (), base.weight.detach())
+    return weight.T.contiguous() if isinstance(base, Conv1D) else weight
 
 
 def _packed(module: nn.Module, weight: Tensor, rows: int) -> Callable[[Tensor], Tensor]:
@@ -33,6 +46,7 @@ def _packed(module: nn.Module, weight: Tensor, rows: int) -> Callable[[Tensor], 
     product, bias, limit = torch.ops.mkldnn._linear_pointwise.default, module.bias, _MAX_ROWS * weight.shape[1]
 
     def forward(states: Tensor) -> Tensor:
-        return product(states, packed, bias, "none", [], "") if 0 < states.numel() <= limit else ordinary(states)
+        fits = 0 < states.numel() <= limit and not torch.is_grad_enabled()
+        return product(states, packed, bias, "none", [], "") if fits else ordinary(states)
 
     return forward

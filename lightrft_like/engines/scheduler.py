@@ -1,18 +1,18 @@
 """Continuous batching over one preallocated cache."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
-
-import torch
-from torch import Tensor
 
 from lightrft_like.data.types import Group, Prompt, Rollout, read_at_end
 from lightrft_like.engines.base import Request
-from lightrft_like.engines.cache import Cache, Capacity
+from lightrft_like.engines.cache import Cache, Capacity, key_dtype
+from lightrft_like.engines.decoder import Decoder
+from lightrft_like.engines.graphs import Recorder
 from lightrft_like.engines.sampling import Sample, Sampler
 from lightrft_like.models.actor import Actor
 from lightrft_like.models.attention import Call
-from lightrft_like.models.batching import fed, rollouts_of
+from lightrft_like.models.batching import MicroBatch, fed, rollouts_of
 
 
 @dataclass
@@ -21,14 +21,13 @@ class _Resident:
 
     slot: int
     samples: list[Sample]
-    state: Tensor  # [hidden]: predicts the first token
     position: int  # of the first token
 
 
 def bytes_per_token(actor: Actor) -> int:
     calls: list[Call] = []
     actor.backbone.prefill([Group(Prompt([0]), [read_at_end([])])], calls.append)
-    return sum(4 * call.key.numel() + call.value.nbytes for call in calls)
+    return sum(key_dtype(call.value).itemsize * call.key.numel() + call.value.nbytes for call in calls)
 
 
 def plan_capacity(
@@ -49,26 +48,39 @@ def plan_capacity(
 
 
 class Scheduler:
-    def __init__(self, actor: Actor, sampler: Sampler, capacity: Capacity, prefill_tokens: int) -> None:
-        self.actor, self.sampler, self.capacity, self.prefill_tokens = actor, sampler, capacity, prefill_tokens
+    def __init__(
+        self,
+        actor: Actor,
+        sampler: Sampler,
+        capacity: Capacity,
+        recorder: Recorder,
+        prefill_tokens: int,
+        keeps: Callable[[Request], bool],
+    ) -> None:
+        """`keeps` says whether a request's prefill is to serve the update too."""
+        self.actor, self.sampler, self.capacity = actor, sampler, capacity
+        self.prefill_tokens, self.keeps = prefill_tokens, keeps
         self.cache = Cache(capacity, actor.backbone.device)
+        self.decoder = Decoder(actor, sampler, self.cache, recorder)
         self.residents: dict[Request, _Resident] = {}
-        self.ready: deque[Sample] = deque()  # their prompt is resident, and they wait for a row
+        self.ready: deque[Sample] = deque()  # they have their first token, and wait for a row
         self.running: list[Sample] = []  # a sample's index here is its row in the cache
 
     def step(self, waiting: deque[Request]) -> dict[Request, list[Rollout]]:
-        """Admit what fits, add a token to every running sample, and return the requests that this completed."""
-        self._admit(waiting)
-        states = [self._decode()] if self.running else []
+        """Admit what fits, extend every running sample, and return the requests that this completed."""
+        touched = self._admit(waiting)
         while self.ready and len(self.running) < self.capacity.sequences:
             self.running.append(self.ready.popleft())
-            states.append(self.residents[self.running[-1].request].state[None])
-        if not states:
-            return {}
-        self.sampler.extend(self.running, self.actor.logits(torch.cat(states)))
-        return self._retire()
+        if self.running:
+            residents = [self.residents[sample.request] for sample in self.running]
+            self.decoder.advance(self.running, [(resident.slot, resident.position) for resident in residents])
+        return {
+            request: [sample.rollout() for sample in self.residents.pop(request).samples]
+            for request in dict.fromkeys(touched + self._retire())
+            if all(sample.finish_reason for sample in self.residents[request].samples)
+        }
 
-    def _admit(self, waiting: deque[Request]) -> None:
+    def _admit(self, waiting: deque[Request]) -> list[Request]:
         taken = {resident.slot for resident in self.residents.values()}
         free = (slot for slot in range(self.capacity.prompts) if slot not in taken)
         room = self.capacity.sequences - len(self.running) - len(self.ready)
@@ -77,45 +89,39 @@ class Scheduler:
             admitted[slot] = waiting.popleft()
             room -= len(admitted[slot].seeds)
         groups: dict[Prompt, Group] = {}
-        slots: dict[Rollout, int] = {}
+        owners: dict[Rollout, tuple[int, Request]] = {}
         for slot, request in admitted.items():
-            slots[rollout := read_at_end(request.begun)] = slot
-            groups.setdefault(request.prompt, Group(request.prompt, [])).rollouts.append(rollout)
+            owners[rollout := read_at_end(request.begun)] = slot, request
+            if self.keeps(request):  # in a row of its own, so that its graph is no other prompt's
+                self._prefill([Group(request.prompt, [rollout])], owners, keep=True)
+            else:
+                groups.setdefault(request.prompt, Group(request.prompt, [])).rollouts.append(rollout)
         for batch in self.actor.backbone.packer.pack(list(groups.values()), self.prefill_tokens):
-            writer = self.cache.writer(
-                [(len(g.prompt.ids), [(slots[r], len(fed(r))) for r in g.rollouts]) for g in batch]
-            )
-            for rollout, state, position in zip(
-                rollouts_of(batch), *self.actor.backbone.prefill(batch, writer), strict=True
-            ):
-                request = admitted[slots[rollout]]
-                samples = [Sample(request, member) for member in range(len(request.seeds))]
-                self.residents[request] = _Resident(slots[rollout], samples, state, position)
-                self.ready += samples
+            self._prefill(batch, owners)
+        return list(admitted.values())
+
+    def _prefill(self, batch: MicroBatch, owners: dict[Rollout, tuple[int, Request]], keep: bool = False) -> None:
+        spans = [(len(group.prompt.ids), [(owners[r][0], len(fed(r))) for r in group.rollouts]) for group in batch]
+        states, positions = self.actor.backbone.prefill(batch, self.cache.writer(spans), keep)
+        rows: list[tuple[int, Sample]] = []
+        for row, (rollout, position) in enumerate(zip(rollouts_of(batch), positions, strict=True)):
+            slot, request = owners[rollout]
+            samples = [Sample(request, member) for member in range(len(request.seeds))]
+            self.residents[request] = _Resident(slot, samples, position)
+            rows += [(row, sample) for sample in samples]
+        logits = self.actor.logits(states)
+        for start in range(0, len(rows), self.capacity.sequences):
+            own = rows[start : start + self.capacity.sequences]
+            self.sampler.extend([sample for _, sample in own], logits[[row for row, _ in own]])
+        self.ready += [sample for _, sample in rows if not sample.finish_reason]
 
     def _fits(self, request: Request) -> bool:
         """One that was submitted after the cache was sized may have to wait for the next cache."""
         return request.length <= self.capacity.prompt_tokens
 
-    def _decode(self) -> Tensor:
-        residents = [self.residents[sample.request] for sample in self.running]
-        ages = [len(sample.ids) - 1 for sample in self.running]
-        attend = self.cache.reader(
-            [resident.slot for resident in residents],
-            [sample.member for sample in self.running],
-            [sample.request.length for sample in self.running],
-            ages,
-        )
-        ids = [sample.ids[-1] for sample in self.running]
-        positions = [resident.position + age for resident, age in zip(residents, ages, strict=True)]
-        device = self.cache.device
-        return self.actor.backbone.decode(
-            torch.tensor(ids, device=device), torch.tensor(positions, device=device), attend
-        )
-
-    def _retire(self) -> dict[Request, list[Rollout]]:
+    def _retire(self) -> list[Request]:
         ended = [row for row, sample in enumerate(self.running) if sample.finish_reason]
-        requests = dict.fromkeys(self.running[row].request for row in ended)
+        requests = [self.running[row].request for row in ended]
         count = len(self.running) - len(ended)
         holes = [row for row in ended if row < count]
         movers = [row for row in range(count, len(self.running)) if not self.running[row].finish_reason]
@@ -124,8 +130,4 @@ class Scheduler:
         for hole, mover in zip(holes, movers, strict=True):
             self.running[hole] = self.running[mover]
         del self.running[count:]
-        return {
-            request: [sample.rollout() for sample in self.residents.pop(request).samples]
-            for request in requests
-            if all(sample.finish_reason for sample in self.residents[request].samples)
-        }
+        return requests

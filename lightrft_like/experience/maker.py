@@ -22,9 +22,8 @@ class ExperienceMaker:
         for group in groups:
             group.step = step
             seeds = [(self.seed, _TRAINING, step, group.slot, member) for member in range(config.group_size)]
-            requests.append(
-                Request(group.prompt, seeds, config.temperature, hot_start=bool(config.first_token_temperature))
-            )
+            hot = bool(config.first_token_temperature)
+            requests.append(Request(group.prompt, seeds, config.temperature, hot_start=hot, trains=True))
         self._fill(groups, requests)
 
     def sample_once(self, groups: Sequence[Group]) -> None:
