@@ -59,16 +59,26 @@ class Packer:
         return max(lengths) * len(lengths) + self.towers_run * sum(group.prompt.patches for group in batch)
 
     def split(self, group: Group, budget: int) -> list[Group]:
-        """Pieces that fit the budget, each with the whole prompt. One sample is never cut."""
+        """Pieces that fit the budget, each with the whole prompt. One sample is never cut.
+
+        Of two cuts into as many pieces, the more even one has the lower peak of memory.
+        """
+        pieces = self._filled(group, budget, len(group.rollouts))
+        if len(pieces) > 1:
+            even = self._filled(group, budget, -(-len(group.rollouts) // len(pieces)))
+            pieces = even if len(even) <= len(pieces) else pieces
+        return separated(pieces)
+
+    def _filled(self, group: Group, budget: int, most: int) -> list[Group]:
         pieces: list[Group] = []
         for rollout in group.rollouts:
             piece = replace(group, rollouts=[rollout])
             grown = replace(group, rollouts=[*pieces[-1].rollouts, rollout]) if pieces else piece
-            if pieces and self.cost([grown]) <= self.capped(budget):
+            if pieces and len(grown.rollouts) <= most and self.cost([grown]) <= self.capped(budget):
                 pieces[-1] = grown
             else:
                 pieces.append(piece)
-        return separated(pieces)
+        return pieces
 
     def pack(self, groups: Sequence[Group], budget: int, whole: bool = False) -> list[MicroBatch]:
         """First-fit, largest first. With `whole`, no group is split, whatever it costs."""

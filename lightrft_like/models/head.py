@@ -12,6 +12,8 @@ from lightrft_like.models.compiled import compiled
 _TILE_ELEMENTS = {"cpu": 2**20, "cuda": 2**26}
 # The first tiles, up to this many logits, are kept for the backward pass. The others are computed again there.
 _KEPT_ELEMENTS = {"cpu": 2**26, "cuda": 2**30}
+# A strategy that watches no gradient sets this attribute on the weight, which spares a second table of that size.
+ADDS_DIRECTLY = "adds_gradient_directly"
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,8 @@ class _TiledLogprobs(torch.autograd.Function):
             None if d_entropy is None else d_entropy[:, None] * gain,
         )
         d_states = torch.zeros_like(states, dtype=torch.float32)
-        d_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        direct = getattr(weight, ADDS_DIRECTLY, False) and weight.grad is not None
+        d_weight = weight.grad if direct else torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         d_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for ids in _tiles(states, shape):
             projected = ctx.kept.pop(ids.start) if ids.start in ctx.kept else _project(states, weight, bias, ids)
@@ -136,7 +139,7 @@ class _TiledLogprobs(torch.autograd.Function):
             d_projected = _gradient(projected, offsets, shape, temperature, normaliser, entropy, *upstream)
             d_states += d_projected @ weight[ids].to(states.dtype)
             if d_weight is not None:
-                d_weight[ids] = d_projected.T @ states
+                d_weight[ids].add_(d_projected.T @ states)
             if d_bias is not None:
                 d_bias[ids] = d_projected.sum(0)
-        return d_states.to(states.dtype), d_weight, d_bias, None, None, None, None
+        return d_states.to(states.dtype), None if direct else d_weight, d_bias, None, None, None, None

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightrft_like.config import OptimConfig
+from lightrft_like.models.head import ADDS_DIRECTLY
 from lightrft_like.strategies import optimizers
 from lightrft_like.strategies.base import Learner, Runner, Strategy
 from lightrft_like.strategies.placement import local_of, place
@@ -19,12 +20,18 @@ class Replicated(Strategy):
     layout = "whole"
 
     def learner(self, module: nn.Module, optim: OptimConfig) -> Learner:
-        return TorchLearner(self._placed(module), self, optim)
+        model = self._placed(module).backbone.model
+        embeddings = model.get_input_embeddings()
+        setattr(model.get_output_embeddings().weight, ADDS_DIRECTLY, True)
+        if self.world.device.type == "cpu" and isinstance(embeddings, nn.Embedding) and embeddings.weight.requires_grad:
+            embeddings.sparse = True  # or every pass would fill a table of zeros for the few rows that it used
+            embeddings.weight.register_post_accumulate_grad_hook(_densify)
+        return TorchLearner(module, self, optim)
 
     def frozen(self, module: nn.Module) -> Runner:
         return (_Resting if self.config.offload_reference else Runner)(self._placed(module.requires_grad_(False)), self)
 
-    def _placed(self, module: Any) -> nn.Module:
+    def _placed(self, module: Any) -> Any:
         # A frozen projection would be rounded to the same values at every call.
         head = module.backbone.model.get_output_embeddings()
         for part in module.modules():
@@ -34,6 +41,10 @@ class Replicated(Strategy):
                         weight.data = weight.data.to(self.dtype)
         place(module.modules(), self.world)
         return module
+
+
+def _densify(weight: Any) -> None:
+    weight.grad = weight.grad.to_dense()
 
 
 class _Resting(Runner):
@@ -59,8 +70,9 @@ class TorchLearner(Learner):
         self.optimizer = optimizers.make_optimizer(held, config)
         # Optimizers make their state at the first update, which a critic's warm-up or a resume comes before.
         optimizers.set_rate(self.optimizer, 0.0)
+        zeros = torch.zeros_like(max((local for local, _ in held), key=Tensor.numel)).flatten()
         for local, _ in held:
-            local.grad = torch.zeros_like(local)
+            local.grad = zeros[: local.numel()].view_as(local)
         self.optimizer.step()
         self.optimizer.zero_grad()
         optimizers.set_updates(self.optimizer, 0)
