@@ -1,105 +1,85 @@
 """Time lightrft_like and TRL on the same workloads, one after the other, each in a process of its own.
 
-The figure is completion tokens per second over whole steps, the first step left out. Run it on an idle machine.
+The figure is tokens per second over whole steps, the first step left out. Run it on an idle machine.
 """
 
 import argparse
+import importlib
 import json
+import os
 import resource
 import subprocess
 import sys
 import tempfile
-import time
+from dataclasses import replace
 from typing import Any
 
-from workloads import GROUP_SIZE, LEARNING_RATE, WORKLOADS, Workload, make_rows, noise
+from workloads import WORKLOADS, Workload, make_rows
 
-Steps = list[tuple[int, float]]  # tokens, seconds
-
-
-def run_ours(work: Workload, rows: list[dict[str, Any]], steps: int, folder: str) -> Steps:
-    import torch
-
-    import lightrft_like
-
-    precision = "bf16" if torch.cuda.is_available() else "fp32"
-    config = {
-        "model": {"path": work.model, "processor_kwargs": work.processor_kwargs or {}, "precision": precision},
-        "data": {"shuffle": False},
-        "algorithm": {"name": "grpo", "kl_coef": work.kl_coef},
-        "rollout": {"prompts_per_step": work.prompts, "group_size": GROUP_SIZE, "max_new_tokens": work.new_tokens},
-        "optim": {"learning_rate": LEARNING_RATE},
-        "run": {"output_dir": folder, "max_steps": steps},
-    }
-    metrics = lightrft_like.train(config, [noise], rows).metrics
-    return [(line["completion_tokens"], line["step_seconds"]) for line in metrics]
+PATCHES = 1024  # of SmolVLM's picture
 
 
-def run_trl(work: Workload, rows: list[dict[str, Any]], steps: int, folder: str) -> Steps:
-    """At the fastest settings known for it: no checkpointing, micro-batches of 4 and, on a CPU, fp32."""
-    import datasets
-    import torch
+def save_scorer(work: Workload, folder: str) -> None:
+    """PPO's reward model: the policy's body under a random head."""
     import transformers
-    import trl
 
-    cuda, tokens, clock = torch.cuda.is_available(), [], []
-
-    def counted(completion_ids: list[list[int]], **_: Any) -> list[float]:
-        tokens.append(sum(len(ids) for ids in completion_ids))
-        return noise(completion_ids)
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            if cuda:
-                torch.cuda.synchronize()
-            clock.append(time.perf_counter())
-
-        on_step_end = on_step_begin
-
-    settings = trl.GRPOConfig(
-        folder, max_steps=steps, learning_rate=LEARNING_RATE, beta=work.kl_coef, seed=0, shuffle_dataset=False,
-        num_generations=GROUP_SIZE, max_completion_length=work.new_tokens, per_device_train_batch_size=4,
-        gradient_accumulation_steps=work.prompts * GROUP_SIZE // 4, activation_checkpointing=False, bf16=cuda,
-        use_cpu=not cuda, save_strategy="no", report_to="none", disable_tqdm=True,
-    )  # fmt: skip
-    processor = transformers.AutoProcessor.from_pretrained(
-        work.model, padding_side="left", **work.processor_kwargs or {}
-    )
-    data = datasets.Dataset.from_list(rows)
-    trl.GRPOTrainer(work.model, counted, settings, data, processing_class=processor, callbacks=[Clock()]).train()
-    return [(count, end - begin) for count, begin, end in zip(tokens, clock[::2], clock[1::2], strict=True)]
+    transformers.set_seed(0)
+    options = {"num_labels": 1, "dtype": "float32", "pad_token_id": 0}
+    transformers.AutoModelForSequenceClassification.from_pretrained(work.model, **options).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(work.model).save_pretrained(folder)
 
 
-def measure(side: str, name: str, options: argparse.Namespace) -> dict[str, float]:
-    work = WORKLOADS[name]
-    rows = make_rows(name, options.steps * work.prompts, options.gsm8k, options.seed)
+def measure(side: str, work: Workload, options: argparse.Namespace) -> dict[str, Any]:
+    rows = make_rows(work, options.gsm8k, options.pairs, options.seed)
     with tempfile.TemporaryDirectory() as folder:
-        timed = {"ours": run_ours, "trl": run_trl}[side](work, rows, options.steps, folder)[1:]
-    tokens, seconds = map(sum, zip(*timed, strict=True))
+        if work.trainer == "ppo":
+            save_scorer(work, f"{folder}/scorer")
+        steps = importlib.import_module(side).run(work, rows, folder)[1:]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-    return {"seconds": seconds / len(timed), "speed": tokens / seconds, "gb": peak}
+    seconds, tokens = (sum(step[name] for step in steps) / len(steps) for name in ("step_seconds", "completion_tokens"))
+    result = {"seconds": seconds, "tokens": tokens, "gb": peak, "share": "-"}
+    if (side, work.trainer) == ("ours", "grpo"):
+        from arithmetic import Sizes, matrix_rate
+
+        sizes, rate = Sizes(work.model), matrix_rate()
+        needed = sum(sizes.step(work, step["lengths"], PATCHES) for step in steps) / len(steps)
+        result["share"] = f"{needed / seconds / rate:.0%} of {rate / 1e9:.0f}"
+    return result
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", help=f"{', '.join(WORKLOADS)}; default: all that have their input")
     parser.add_argument("--gsm8k", default="openai/gsm8k", help="train.jsonl, or the hub id")
-    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--pairs", help="for sft, dpo and reward: JSONL with the strings prompt, chosen and rejected")
+    parser.add_argument("--ppo-trl", help="for PPO: a folder with TRL 1.12, the last release that has it")
+    parser.add_argument("--steps", type=int)
+    parser.add_argument("--micro-batch", type=int, help="TRL's")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", choices=["ours", "trl"], help="measure one side of one workload, and print JSON")
+    parser.add_argument("--only", choices=["ours", "peer"], help="measure one side of one workload, and print JSON")
+    parser.add_argument("--one", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.only:
-        print(json.dumps(measure(options.only, options.workloads[0], options)))
+        changes = {name: value for name in ("steps", "micro_batch") if (value := getattr(options, name))}
+        work = replace(WORKLOADS[options.one or options.workloads[0]], **changes)
+        print(json.dumps(measure(options.only, work, options)))
         return
-    print("| Workload | TRL: s/step, tokens/s, peak GB | Ours: s/step, tokens/s, peak GB | Ratio |\n|---|---|---|---|")
-    shared = ["--gsm8k", options.gsm8k, "--steps", str(options.steps), "--seed", str(options.seed)]
-    for name in options.workloads:
-        outputs = (
-            subprocess.check_output([sys.executable, __file__, name, "--only", s, *shared]) for s in ("trl", "ours")
+    sides = "TRL: s/step, tokens/s, peak GB | Ours: s/step, tokens/s, peak GB"
+    print(f"| Workload | {sides} | Speed | Memory | Share of GFLOP/s |\n|" + "---|" * 6, flush=True)
+    inputs = {"grpo": True, "ppo": options.ppo_trl}
+    for name in options.workloads or [n for n, work in WORKLOADS.items() if inputs.get(work.trainer, options.pairs)]:
+        work = WORKLOADS[name]
+        older = {"PYTHONPATH": options.ppo_trl} if work.trainer == "ppo" and options.ppo_trl else {}
+        command = [sys.executable, __file__, *sys.argv[1:], "--one", name, "--only"]
+        peer, ours = (
+            json.loads(subprocess.check_output([*command, side], env=os.environ | variables).splitlines()[-1])
+            for side, variables in (("peer", older), ("ours", {}))
         )
-        peer, ours = (json.loads(output.splitlines()[-1]) for output in outputs)
+        for side in (peer, ours):  # offline, both take the same rows
+            side["speed"] = (side if work.online else ours)["tokens"] / side["seconds"]
         cells = " | ".join("{seconds:.1f}, {speed:.1f}, {gb:.1f}".format(**side) for side in (peer, ours))
-        print(f"| `{name}` | {cells} | {ours['speed'] / peer['speed']:.2f}x |", flush=True)
+        ratios = f"{ours['speed'] / peer['speed']:.2f}x | {ours['gb'] / peer['gb']:.0%}"
+        print(f"| `{name}` | {cells} | {ratios} | {ours['share']} |", flush=True)
 
 
 if __name__ == "__main__":

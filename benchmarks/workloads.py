@@ -1,4 +1,4 @@
-"""The GRPO workloads. All use groups of 8, one AdamW update of all weights per rollout, and temperature 1."""
+"""The workloads on which both sides are timed. Each step is one AdamW update, and sampling is at temperature 1."""
 
 import json
 import random
@@ -9,7 +9,8 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-GROUP_SIZE, LEARNING_RATE = 8, 1e-6
+LEARNING_RATE = 1e-6
+Row = dict[str, Any]
 TUTOR = (
     "You are a careful maths tutor. Read the problem, list the quantities that it gives, and work towards the result "
     "one step at a time, checking each step before you go on. Put your working between <think> and </think>. After "
@@ -19,18 +20,34 @@ TUTOR = (
 
 @dataclass(frozen=True)
 class Workload:
-    prompts: int
-    new_tokens: int
-    kl_coef: float
+    trainer: str  # grpo, ppo, sft, dpo or reward
+    data: str  # math, fewshot, essay, vision or chat
+    prompts: int  # rows per step
+    new_tokens: int = 0
+    kl_coef: float = 0.0
+    group: int = 8
+    micro_batch: int = 4  # TRL's fastest
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     processor_kwargs: dict[str, Any] | None = None
+    lora_rank: int = 0
+    steps: int = 2  # the first is not timed
+
+    @property
+    def online(self) -> bool:
+        return self.trainer in ("grpo", "ppo")
 
 
+_SMOLVLM = {"model": "HuggingFaceTB/SmolVLM-256M-Instruct", "processor_kwargs": {"do_image_splitting": False}}
 WORKLOADS = {
-    "math": Workload(4, 128, 0.04),
-    "fewshot": Workload(2, 64, 0.04),
-    "essay": Workload(2, 256, 0.0),
-    "vision": Workload(2, 32, 0.04, "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}),
+    "math": Workload("grpo", "math", 4, 128, 0.04),
+    "fewshot": Workload("grpo", "fewshot", 2, 64, 0.04),
+    "essay": Workload("grpo", "essay", 2, 256),
+    "vision": Workload("grpo", "vision", 2, 32, 0.04, **_SMOLVLM),
+    "ppo": Workload("ppo", "math", 1, 64, 0.05),
+    "ppo-single": Workload("ppo", "math", 8, 64, 0.05, group=1),
+    "sft": Workload("sft", "chat", 8, micro_batch=1, steps=4),
+    "dpo": Workload("dpo", "chat", 8, micro_batch=1, steps=4),
+    "reward": Workload("reward", "chat", 8, micro_batch=1, steps=4),
 }
 
 
@@ -39,13 +56,23 @@ def noise(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [zlib.crc32(f"{index}{ids}".encode()) / 2**32 for index, ids in enumerate(completion_ids)]
 
 
-def make_rows(name: str, count: int, gsm8k: str, seed: int) -> list[dict[str, Any]]:
-    rng = random.Random(seed)
-    if name == "vision":
+def make_rows(work: Workload, gsm8k: str, pairs: str | None = None, seed: int = 0) -> list[Row]:
+    """Those of all steps. `pairs` is a JSONL file with the strings prompt, chosen and rejected."""
+    rng, count = random.Random(seed), work.steps * work.prompts
+    if work.data == "vision":
         question = "Describe this chart in detail, and say which bar is the tallest."
-        return [{"prompt": [_turn("user", question)], "image": _chart(rng)} for _ in range(count)]
+        return [{"prompt": [_turn("user", question)], "image": chart(rng)} for _ in range(count)]
+    if work.data == "chat":
+        if pairs is None:
+            raise SystemExit(f"{work.trainer}: give --pairs, a JSONL file with prompt, chosen and rejected")
+        sides = {"completion": "chosen"} if work.trainer == "sft" else {"chosen": "chosen", "rejected": "rejected"}
+        whole = [row for row in _lines(pairs) if str(row["chosen"]).strip() and str(row["rejected"]).strip()]
+        return [
+            {"prompt": [_turn("user", row["prompt"])]} | {k: [_turn("assistant", str(row[v]))] for k, v in sides.items()}
+            for row in rng.sample(whole, count)
+        ]
     if Path(gsm8k).is_file():
-        problems = list(map(json.loads, Path(gsm8k).read_text(encoding="utf-8").splitlines()))
+        problems = _lines(gsm8k)
     else:
         import datasets
 
@@ -59,15 +86,19 @@ def make_rows(name: str, count: int, gsm8k: str, seed: int) -> list[dict[str, An
             "fewshot": [_turn("system", TUTOR), *shots, _turn("user", asked["question"])],
             "essay": [_turn("user", "Write a long story about: " + asked["question"][:60])],
         }
-        rows.append({"prompt": prompts[name]})
+        rows.append({"prompt": prompts[work.data]})
     return rows
+
+
+def _lines(path: str) -> list[Row]:
+    return list(map(json.loads, Path(path).read_text(encoding="utf-8").splitlines()))
 
 
 def _turn(role: str, content: str) -> dict[str, str]:
     return {"role": role, "content": content}
 
 
-def _chart(rng: random.Random) -> Image.Image:
+def chart(rng: random.Random) -> Image.Image:
     picture = Image.new("RGB", (512, 512), "white")
     for left, colour in zip(range(40, 500, 115), ("red", "green", "blue", "orange"), strict=True):
         ImageDraw.Draw(picture).rectangle((left, rng.randint(40, 440), left + 85, 480), colour)
