@@ -1,7 +1,7 @@
 """Reinforcement fine-tuning of language, vision-language and audio-language models."""
 
 from lightrft_like import rewards
-from lightrft_like.api import dpo, generate, ilql, reward, sft, train
+from lightrft_like.api import dpo, evaluate, generate, ilql, reward, sft, train
 from lightrft_like.config import Config, load_config
 from lightrft_like.errors import TrainingError, UserError
 
@@ -11,6 +11,7 @@ __all__ = [
     "TrainingError",
     "UserError",
     "dpo",
+    "evaluate",
     "generate",
     "ilql",
     "load_config",

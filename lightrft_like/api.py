@@ -2,26 +2,27 @@
 
 import os
 import pkgutil
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from lightrft_like.config import Config, ConfigLike, load_config
-from lightrft_like.config.importing import import_function, name_of
+from lightrft_like.config import ConfigLike, load_config
+from lightrft_like.config.importing import name_of
+from lightrft_like.config.inference import load_inference, run_of
 from lightrft_like.errors import UserError
-from lightrft_like.rewards.loading import RewardLike, resolve
+from lightrft_like.trainers.plans import Environment, Rewards, Tools, make_plan
 
 if TYPE_CHECKING:
+    from lightrft_like.trainers.evaluation import Evaluation
     from lightrft_like.trainers.setup import Result
 
 
 def train(
     config: ConfigLike,
-    rewards: RewardLike | Sequence[RewardLike] | None = None,
+    rewards: Rewards = None,
     data: Any = None,
     eval_data: Any = None,
-    tools: Sequence[Callable[..., Any]] | None = None,
-    environment: Callable[[], Any] | None = None,
+    tools: Tools = None,
+    environment: Environment = None,
 ) -> "Result":
     """Run online RL, or resume it.
 
@@ -29,55 +30,45 @@ def train(
     `data` and `eval_data` replace its sources; each is a list of rows, a `datasets` object or a path.
     `tools` and `environment` replace rollout.tools and rollout.environment.
     """
-    names = {
-        "rollout.tools": [name_of(tool) for tool in tools or ()],
-        "rollout.environment": environment and name_of(environment),
-    }
-    settings, data, eval_data = _with_data(config, data, eval_data, {key: name for key, name in names.items() if name})
-    tools = tools or [import_function(name, "rollout.tools") for name in settings.rollout.tools]
-    if environment is None and settings.rollout.environment:
-        environment = import_function(settings.rollout.environment, "rollout.environment")
-    functions = resolve(settings.rewards if rewards is None else rewards, required=environment is None)
-    settings = settings.model_copy(update={"rewards": tuple(reward.config for reward in functions)})
-    settings.check_for("train", eval_data is not None)
-
-    from lightrft_like.trainers.ppo import OnlineTrainer
-    from lightrft_like.trainers.setup import run
-
-    return run(lambda job: OnlineTrainer(job, functions, tools, environment), settings, "train", data, eval_data)
+    return _run("train", config, data, eval_data, rewards, tools, environment)
 
 
 def sft(config: ConfigLike, data: Any = None, eval_data: Any = None) -> "Result":
     """Run supervised fine-tuning, or resume it. The arguments are those of `train`."""
-    return _offline("sft", "sft:SupervisedTrainer", config, data, eval_data)
+    return _run("sft", config, data, eval_data)
 
 
 def dpo(config: ConfigLike, data: Any = None, eval_data: Any = None) -> "Result":
     """Train on preference pairs by DPO, or resume that."""
-    return _offline("dpo", "pairs:DpoTrainer", config, data, eval_data)
+    return _run("dpo", config, data, eval_data)
 
 
 def reward(config: ConfigLike, data: Any = None, eval_data: Any = None) -> "Result":
     """Train a scalar reward model on preference pairs, or resume that."""
-    return _offline("reward", "pairs:RewardTrainer", config, data, eval_data)
+    return _run("reward", config, data, eval_data)
 
 
-def ilql(
-    config: ConfigLike,
-    data: Any = None,
-    eval_data: Any = None,
-    rewards: RewardLike | Sequence[RewardLike] | None = None,
-) -> "Result":
+def ilql(config: ConfigLike, data: Any = None, eval_data: Any = None, rewards: Rewards = None) -> "Result":
     """Learn from samples that have a `reward`, or resume that. `rewards` score guided samples in evaluations."""
-    settings, data, eval_data = _with_data(config, data, eval_data)
-    functions = resolve(settings.rewards if rewards is None else rewards, required=False)
-    settings = settings.model_copy(update={"rewards": tuple(reward.config for reward in functions)})
-    settings.check_for("ilql", eval_data is not None)
+    return _run("ilql", config, data, eval_data, rewards)
 
-    from lightrft_like.trainers.ilql import IlqlTrainer
-    from lightrft_like.trainers.setup import run
 
-    return run(lambda job: IlqlTrainer(job, functions), settings, "ilql", data, eval_data)
+def evaluate(
+    config: ConfigLike,
+    rewards: Rewards = None,
+    data: Any = None,
+    tools: Tools = None,
+    environment: Environment = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> "Evaluation":
+    """Measure a model on `data`, or on data.eval. The arguments are those of `train`.
+
+    `config` may be that of a training run; `overrides` are dotted settings, such as {"rollout.group_size": 8}.
+    """
+    replaced, objects = _replacements({"eval": data}, tools, environment)
+    inference = load_inference("eval", config, {**(overrides or {}), **replaced})
+    plan = make_plan("eval", inference.config, list(objects), rewards, tools, environment)
+    return pkgutil.resolve_name("lightrft_like.trainers.evaluation:evaluate")(inference, plan, objects.get("eval"))
 
 
 def generate(
@@ -88,29 +79,38 @@ def generate(
     A run's model/ folder gets its prompts as that run made them.
     """
     tree: dict[str, Any] = {"model": {"path": model}, "rollout": rollout | {"eval_temperature": temperature}}
-    if (stored := Path(model).absolute().parent / "config.yaml").is_file() and stored.with_name(
-        "metrics.jsonl"
-    ).is_file():
-        tree["data"] = load_config(stored).data.model_dump(include={"system_prompt", "chat_template", "media"})
+    if run := run_of(model):
+        tree["data"] = load_config(run / "config.yaml").data.model_dump(
+            include={"system_prompt", "chat_template", "media"}
+        )
     if isinstance(prompts, str | os.PathLike):
         raise UserError("generate: give a list of prompts or rows")
     return pkgutil.resolve_name("lightrft_like.trainers.generation:generate")(load_config(tree), prompts, guidance)
 
 
-def _offline(command: str, trainer: str, config: ConfigLike, data: Any, eval_data: Any) -> "Result":
-    settings, data, eval_data = _with_data(config, data, eval_data)
-    settings.check_for(command, eval_data is not None)
+def _run(
+    command: str,
+    config: ConfigLike,
+    data: Any,
+    eval_data: Any,
+    rewards: Rewards = None,
+    tools: Tools = None,
+    environment: Environment = None,
+) -> "Result":
+    replaced, objects = _replacements({"train": data, "eval": eval_data}, tools, environment)
+    plan = make_plan(command, load_config(config, replaced), list(objects), rewards, tools, environment)
+    return pkgutil.resolve_name("lightrft_like.trainers.setup:run")(plan, objects.get("train"), objects.get("eval"))
 
-    from lightrft_like.trainers.setup import run
 
-    return run(pkgutil.resolve_name(f"lightrft_like.trainers.{trainer}"), settings, command, data, eval_data)
-
-
-def _with_data(config: ConfigLike, data: Any, eval_data: Any, overrides: Any = ()) -> tuple[Config, Any, Any]:
-    """A path goes into the configuration, so that the stored one names the data that was really used."""
-    given = {"data.train": data, "data.eval": eval_data}
-    paths = {key: os.fspath(value) for key, value in given.items() if isinstance(value, str | os.PathLike)}
-    sources = {key: paths.get(key) for key, value in given.items() if value is not None}
-    settings = load_config(config, sources | dict(overrides))
-    data, eval_data = (None if key in paths else value for key, value in given.items())
-    return settings, data, eval_data
+def _replacements(
+    data: Mapping[str, Any], tools: Tools, environment: Environment
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Settings, so that the stored configuration names what was really used; and, by role, data that has no path."""
+    given = {role: rows for role, rows in data.items() if rows is not None}
+    paths = {role: os.fspath(rows) for role, rows in given.items() if isinstance(rows, str | os.PathLike)}
+    settings: dict[str, Any] = {f"data.{role}": paths.get(role) for role in given}
+    if tools:
+        settings["rollout.tools"] = [name_of(tool) for tool in tools]
+    if environment:
+        settings["rollout.environment"] = name_of(environment)
+    return settings, {role: rows for role, rows in given.items() if role not in paths}

@@ -23,13 +23,7 @@ def load_config(source: ConfigLike, overrides: Mapping[str, Any] | None = None) 
 
 
 def load(root: type[Root], source: ConfigLike, overrides: Mapping[str, Any] | None = None) -> Root:
-    origin = ""
-    if isinstance(source, Config):
-        tree = source.model_dump(mode="json")
-    elif isinstance(source, Mapping):
-        tree = _plain(source)
-    else:
-        tree, origin = _read(Path(source)), f"{source}: "
+    tree, origin = read_tree(source), f"{source}: " if isinstance(source, str | os.PathLike) else ""
     if "algorithm.name" in (overrides or {}) and isinstance(old := tree.get("algorithm"), dict):
         # A stored configuration spells its preset out, and those fields would override the new preset's.
         preset = {**AlgorithmConfig().model_dump(), **PRESETS.get(str(old.get("name")), {})}
@@ -41,6 +35,12 @@ def load(root: type[Root], source: ConfigLike, overrides: Mapping[str, Any] | No
         return root.model_validate({key: value for key, value in tree.items() if value is not None})
     except ValidationError as error:
         raise UserError("\n".join(origin + _explain(root, problem) for problem in error.errors())) from None
+
+
+def read_tree(source: ConfigLike) -> dict[str, Any]:
+    if isinstance(source, Config):
+        return source.model_dump(mode="json")
+    return _plain(source) if isinstance(source, Mapping) else _read(Path(source))
 
 
 def dotted_fields(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

@@ -37,7 +37,7 @@ _RESUMABLE = (
     "strategy.", "rollout.engine", "rollout.tensor_parallel", "rollout.memory_fraction", "rollout.cache_gb",
     "rollout.max_logprob_gap", "model.attention", "model.gradient_checkpointing", "algorithm.max_refills",
     "ilql.guidance", "run.output_dir", "run.max_steps", "run.save_every", "run.keep_checkpoints", "run.keep_best",
-    "run.eval_every", "run.save_trajectories", "data.drop_invalid",
+    "run.eval_every", "run.save_trajectories", "run.trackers", "data.drop_invalid",
 )  # fmt: skip
 _RESUMABLE_IN_REWARDS = re.compile(r"rewards\.\d+\.(url|timeout_seconds|retries|concurrency|batch_size|engine)")
 
@@ -58,16 +58,16 @@ class Config(Section):
 
     def check_for(self, command: str, eval_given: bool = False) -> None:
         if not (eval_given or self.data.eval):
-            self._refuse_changed(("data.max_eval_rows", "rollout.eval_temperature"), "without data.eval")
-        self._refuse_changed(UNUSED_BY[command], f"in `{command}`")
+            self.refuse_changed(("data.max_eval_rows", "rollout.eval_temperature"), "without data.eval")
+        self.refuse_changed(UNUSED_BY[command], f"in `{command}`")
         if self.model.load_in_4bit and self.strategy.shards_weights:
             raise UserError("model.load_in_4bit: 4-bit weights cannot be sharded; use ddp, or zero_stage 1 or 2")
         if not (self.data.judge or command == "reward"):
-            self._refuse_changed(("data.instruction",), "without data.judge")
+            self.refuse_changed(("data.instruction",), "without data.judge")
         if not self.needs_reference(command) or self.model.trains_part:
-            self._refuse_changed(("strategy.offload_reference",), "without a separate reference model")
+            self.refuse_changed(("strategy.offload_reference",), "without a separate reference model")
         if command == "ilql" and not self.rewards:
-            self._refuse_changed(("rollout.",), "in `ilql` without rewards")
+            self.refuse_changed(("rollout.",), "in `ilql` without rewards")
         elif command == "ilql" and not (eval_given or self.data.eval):
             raise UserError("rewards have no effect in `ilql` without data.eval, on whose prompts they score samples")
         if command == "train":
@@ -76,9 +76,9 @@ class Config(Section):
     def _check_online(self) -> None:
         algorithm, rollout = self.algorithm, self.rollout
         if not algorithm.has_critic:
-            self._refuse_changed(_CRITIC_KEYS, "without a critic")
+            self.refuse_changed(_CRITIC_KEYS, "without a critic")
         if not self.data.mixed:
-            self._refuse_changed(("data.rows_per_step", "algorithm.sft_coef"), "in `train` without data.mixed")
+            self.refuse_changed(("data.rows_per_step", "algorithm.sft_coef"), "in `train` without data.mixed")
         elif not algorithm.sft_coef:
             raise UserError("data.mixed has no effect without algorithm.sft_coef")
         if rollout.group_size == 1:
@@ -119,8 +119,8 @@ class Config(Section):
         old, new = (_flatten(config.model_dump(mode="json")) for config in (other, self))
         return {key: (old.get(key), new.get(key)) for key in {**old, **new} if old.get(key) != new.get(key)}
 
-    def _refuse_changed(self, prefixes: tuple[str, ...], reason: str) -> None:
-        for key in self._differences(Config(model=ModelConfig(path=self.model.path))):
+    def refuse_changed(self, prefixes: tuple[str, ...], reason: str) -> None:
+        for key in self._differences(type(self)(model=ModelConfig(path=self.model.path))):
             if key.startswith(prefixes):
                 raise UserError(f"{key} has no effect {reason}")
 

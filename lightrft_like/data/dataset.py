@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,14 +33,15 @@ class _Part:
 
 
 class Dataset:
-    def __init__(self, role: str, given: Any, encoder: Encoder, task: Task, limit: int | None) -> None:
+    def __init__(self, role: str, given: Any, encoder: Encoder, task: Task, limit: int | None, seed: int = 0) -> None:
         """`given` is the caller's own data, or None for the configuration's."""
         self.role, self.encoder, self.task, self.limit = role, encoder, task, limit
         self.config = encoder.config
         self.tools: list[Any] | None = None  # descriptions that replace the rows' own
+        self.pose: Callable[[Example], Example] | None = None  # rewords each question
         self._pairs = (self.config.judge and role != "mixed") or task in ("replies", "scores")
         kinds = set(encoder.pretrained.preprocessors)
-        self.layouts = Layouts(self.config, task == "supervised" and not self._pairs, kinds)
+        self.layouts = Layouts(self.config, task == "supervised" and not self._pairs, kinds, seed)
         self.sources: Sequence[Source] = getattr(self.config, role) if given is None else []
         self._parts: list[_Part] = []
         if given is not None:
@@ -98,6 +99,7 @@ class Dataset:
                 if (least := self.config.min_reward) is not None and self.role == "train":
                     reward = reward_of(example)
                     return example if reward is not None and reward >= least else None
+                example = self.pose(example) if self.pose else example
                 return replace(example, tools=self.tools) if self.tools else example
             pair, swapped = part.table.pair(index, columns, self.layouts)
             return None if pair is None else pair_example(self.encoder, pair, self.task, swapped)

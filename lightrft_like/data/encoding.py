@@ -159,7 +159,7 @@ class Encoder:
     def prompt(self, text: str, media: list[Media]) -> Prompt:
         if not media:
             return Prompt(self.tokenize(text)["input_ids"], text)
-        decoded = self._decode(media)
+        decoded = self.decode(media)
         try:
             with self.lock:
                 options = {"add_special_tokens": self._adds_special(text), "return_tensors": "pt"}
@@ -172,7 +172,7 @@ class Encoder:
         ids, bare_ids = outputs.pop("input_ids")[0].tolist(), self.tokenize(text)["input_ids"]
         return Prompt(ids, text, outputs, numbers // _NUMBERS_PER_PATCH, bare_ids=bare_ids, decoded=decoded)
 
-    def _decode(self, media: list[Media]) -> dict[MediaKind, list[Any]]:
+    def decode(self, media: list[Media]) -> dict[MediaKind, list[Any]]:
         decoders = {"image": decode_image, "video": decode_video, "audio": self._decode_audio}
         decoded: dict[MediaKind, list[Any]] = {}
         for item in media:

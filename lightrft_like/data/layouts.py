@@ -1,5 +1,6 @@
 """Row -> Example. Known layouts differ in the names of their columns, so those are a table, not classes."""
 
+import random
 import re
 import string
 from collections.abc import Collection
@@ -19,7 +20,7 @@ _NAMES = {
     "text": (),
     "context": ("context", "input"),
     "answer": ("answer", "reward_model.ground_truth", "ground_truth", "reference", "final_answer", "solution",
-               "extra_info.reference", "target"),
+               "extra_info.reference", "target", "correct answer", "correct_answer"),
     "completion": ("completion", "output", "response"),
     "system": ("system", "system_prompt"),
     "choices": ("choices", "options", "multi_choice"),
@@ -33,6 +34,7 @@ _ROLES = {
     **{"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant", "observation": "tool"},
 }
 _KINDS: tuple[MediaKind, ...] = ("image", "video", "audio")
+_WRONG = re.compile(r"incorrect[ _]answer[ _]\d")  # GPQA's distractors
 MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 
 
@@ -41,6 +43,7 @@ class Layouts:
     config: DataConfig
     supervised: bool
     kinds: Collection[MediaKind]  # what the model takes; to a text model, "<video>" is just text
+    seed: int = 0  # of the order of options that come without one
 
     @cached_property
     def _names(self) -> dict[str, tuple[str, ...]]:
@@ -61,6 +64,10 @@ class Layouts:
                 raise RowError(f"the column '{empty[0]}' is empty")
             raise RowError(f"no prompt among the columns {list(row)}; fill it in, or set data.columns.prompt")
         name, choices = "text" if "text" in found else names["prompt"], _choices(found.get("choices"))
+        if choices is None and (wrong := [str(v).strip() for k, v in lowered.items() if _WRONG.fullmatch(k) and v]):
+            if "answer" not in found:
+                raise RowError("it has incorrect answers and no correct one")
+            choices, found["answer"] = shuffled([str(found["answer"]).strip(), *wrong], 0, self.seed, found["prompt"])
         prompt = _prompt(name, found, choices, lowered.get("history") if name == "instruction" else None)
         plain = isinstance(prompt, str)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
@@ -122,6 +129,16 @@ def _choices(value: Any) -> list[str] | None:
     return [str(option) for option in value] if value else None
 
 
+def shuffled(options: list[str], right: int, seed: int, question: Any) -> tuple[list[str], str]:
+    """The options, and the right one's label. A question keeps its order wherever it stands in whichever file."""
+    order = random.Random(ascii((seed, question))).sample(range(len(options)), len(options))
+    return [options[index] for index in order], f"({string.ascii_uppercase[order.index(right)]})"
+
+
+def lettered(options: list[str]) -> str:
+    return "".join(f"\n({letter}) {text}" for letter, text in zip(string.ascii_uppercase, options, strict=False))
+
+
 def _prompt(name: str, found: Row, choices: list[str] | None, history: Any) -> str | list[Message]:
     value = found["prompt"]
     if not isinstance(value, str) or MESSAGES_AS_TEXT.match(value):
@@ -135,7 +152,7 @@ def _prompt(name: str, found: Row, choices: list[str] | None, history: Any) -> s
             raise RowError("the context must be text; data.columns {context: null} ignores it")
         value = f"{value}\n{context}" if name == "instruction" else f"{context}\n\n{value}"
     if choices and name != "prompt":
-        value += "".join(f"\n({letter}) {text}" for letter, text in zip(string.ascii_uppercase, choices, strict=False))
+        value += lettered(choices)
     if not (history := parsed(history)):
         return value
     if not (isinstance(history, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history)):

@@ -26,6 +26,11 @@ class World:
     stop: StopRequest = field(default_factory=StopRequest)
     group: Any = None  # of a team; None for the whole job
 
+    @classmethod
+    def single(cls) -> "World":
+        """This process alone, on the GPU if there is one."""
+        return cls(device=torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+
     @property
     def is_main(self) -> bool:
         return self.rank == 0

@@ -1,6 +1,5 @@
 """Episodes of several turns. Tokens are only ever appended, and all of a rank's episodes advance together."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
@@ -20,7 +19,7 @@ from lightrft_like.data.types import Example, Group, Media, Message, Rollout, Ro
 from lightrft_like.engines.base import Engine, Request, Seed
 from lightrft_like.errors import UserError
 from lightrft_like.experience.actions import Observation, Tools, outcome, parts_of
-from lightrft_like.rewards.calling import Overdue, Worker, call_with, in_background
+from lightrft_like.rewards.calling import Overdue, Worker, awaited, call_with, in_background
 
 _GATHER_SECONDS = 0.1  # for quick tools to answer, so that their episodes go on in one batch
 _IDLE_SECONDS = 0.25  # between two calls of the engine while it has no work here
@@ -171,12 +170,12 @@ class Stage:
         except RowError as error:
             raise UserError(f"rollout: an observation cannot be shown to the model: {error}") from error
         finally:
-            _together([episode.close() for episode in everyone], lenient=True)
+            awaited([episode.close() for episode in everyone], lenient=True)
         for group, cast in zip(groups, casts, strict=True):
             group.rollouts = [episode.finished() for episode in cast]
 
     def _reset(self, casts: list[list[Episode]]) -> None:
-        firsts = iter(_together([episode.reset() for cast in casts for episode in cast]))
+        firsts = iter(awaited([episode.reset() for cast in casts for episode in cast]))
         for cast in casts:
             first, *others = (next(firsts) for _ in cast)
             if any(other != first for other in others):
@@ -217,10 +216,3 @@ class Stage:
                 if following := episode.observe(future.result()):
                     speaking[following] = [episode]
                     engine.submit([following])
-
-
-def _together(coroutines: list[Any], lenient: bool = False) -> list[Any]:
-    async def gather() -> list[Any]:
-        return await asyncio.gather(*coroutines, return_exceptions=lenient)
-
-    return in_background(gather()).result()

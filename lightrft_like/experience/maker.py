@@ -1,6 +1,6 @@
 """Prompts -> samples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lightrft_like.config import RolloutConfig
 from lightrft_like.data.pretrained import Pretrained
@@ -16,6 +16,7 @@ class ExperienceMaker:
         self, config: RolloutConfig, engine: Engine, pretrained: Pretrained, seed: int, stage: Stage | None = None
     ) -> None:
         self.config, self.engine, self.pretrained, self.seed, self.stage = config, engine, pretrained, seed, stage
+        self.on_finished: Callable[[int], None] = lambda groups: None
 
     def sample(self, groups: Sequence[Group], step: int) -> None:
         config, requests = self.config, []
@@ -27,16 +28,22 @@ class ExperienceMaker:
             )
         self._fill(groups, requests)
 
-    def sample_once(self, groups: Sequence[Group]) -> None:
-        """For evaluation. A row has the same seed every time, so that two evaluations differ only by the model."""
+    def sample_once(self, groups: Sequence[Group], count: int = 1) -> None:
+        """For evaluation. A row has the same seeds every time, so that two evaluations differ only by the model."""
+        seeds = ([(self.seed, _EVALUATION, group.row, member) for member in range(count)] for group in groups)
         temperature = self.config.eval_temperature
-        self._fill(groups, [Request(g.prompt, [(self.seed, _EVALUATION, g.row, 0)], temperature) for g in groups])
+        self._fill(groups, [Request(g.prompt, own, temperature) for g, own in zip(groups, seeds, strict=True)])
 
     def _fill(self, groups: Sequence[Group], requests: Sequence[Request]) -> None:
         if self.stage:
             self.stage.play(self.engine, groups, requests)
+            self.on_finished(len(groups))
             return
-        for group, rollouts in zip(groups, self.engine.generate(requests), strict=True):
-            group.rollouts = rollouts
-            for rollout in rollouts:
-                rollout.text = self.pretrained.completion_text(rollout.ids, self.config.stop)
+        waiting = dict(zip(requests, groups, strict=True))
+        self.engine.submit(requests)
+        while (finished := self.engine.collect()) is not None:
+            for request, rollouts in finished.items():
+                waiting[request].rollouts = rollouts
+                for rollout in rollouts:
+                    rollout.text = self.pretrained.completion_text(rollout.ids, self.config.stop)
+            self.on_finished(len(finished))

@@ -59,7 +59,7 @@ class GroupReward(ABC):
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any) -> list[float | None]:
         """TRL's convention, for use outside a run. Neighbours with the same prompt and media are a group."""
         if not self.loaded:
-            self.load(World(device=torch.device("cuda" if torch.cuda.is_available() else "cpu")), MediaConfig(), None)
+            self.load(World.single(), MediaConfig(), None)
         lists = {name: values for name, values in columns.items() if isinstance(values, list)}
         lists.pop("completion_ids", None)
         rows = [{name: values[i] for name, values in lists.items()} | {"prompt": p} for i, p in enumerate(prompts)]
@@ -85,6 +85,8 @@ def _identity(value: Any) -> Any:
 class LocalReward(GroupReward):
     """A model on the trainer's own device, whole on each rank, and in host memory between its uses."""
 
+    max_tokens_per_batch: int | None = None
+
     @cached_property
     def model_config(self) -> ModelConfig:
         return ModelConfig(**self.config.model_dump(include={"path", "processor_kwargs", "trust_remote_code"}))
@@ -106,7 +108,8 @@ class LocalReward(GroupReward):
 
     def strategy(self, world: World) -> Strategy:
         dtype = compute_dtype(self.config.precision, world.device)
-        return Replicated(StrategyConfig(offload_reference=self.rests), world, dtype)
+        settings = StrategyConfig(offload_reference=self.rests, max_tokens_per_batch=self.max_tokens_per_batch)
+        return Replicated(settings, world, dtype)
 
     def check_row(self, example: Example) -> None:
         for kind in {item.kind for item in example.media} - self.pretrained.preprocessors.keys():

@@ -28,11 +28,12 @@ def in_background(coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
     return asyncio.run_coroutine_threadsafe(coroutine, _loop())
 
 
-def awaited(results: list[Any]) -> list[Any]:
-    """Those that are awaitable run together."""
+def awaited(results: list[Any], lenient: bool = False) -> list[Any]:
+    """Those that are awaitable run together. If `lenient`, an exception is returned as a result."""
 
     async def gather() -> list[Any]:
-        return await asyncio.gather(*(r if inspect.isawaitable(r) else asyncio.sleep(0, r) for r in results))
+        pending = (r if inspect.isawaitable(r) else asyncio.sleep(0, r) for r in results)
+        return await asyncio.gather(*pending, return_exceptions=lenient)
 
     return in_background(gather()).result() if any(map(inspect.isawaitable, results)) else results
 

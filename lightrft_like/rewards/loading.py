@@ -10,11 +10,12 @@ from pydantic import ValidationError
 from lightrft_like.config import RewardConfig
 from lightrft_like.config.importing import import_function, is_import_path, name_of
 from lightrft_like.errors import UserError, suggestion
-from lightrft_like.rewards import maths, rules
+from lightrft_like.rewards import grading, maths, rules
 
 RewardFunction = Callable[..., Any]
 RewardLike = RewardFunction | str | RewardConfig | Mapping[str, Any]
 BUILT_IN: dict[str, RewardFunction] = {
+    "accuracy": grading.accuracy,
     "math": maths.math,
     "think_format": rules.think_format,
     "exact_match": rules.exact_match,

@@ -41,22 +41,22 @@ def math(
 ) -> list[float | None]:
     """1 if the final answer equals the reference mathematically, else 0, as also when the check times out."""
     cases = [
-        [(_tidied(reference), _candidate(text_of(completion))) for reference in references_of(references)]
+        [(_tidied(reference), final_value(text_of(completion))) for reference in references_of(references)]
         for completion, references in zip(completions, answer, strict=True)
     ]
     distinct = list(dict.fromkeys(case for alternatives in cases for case in alternatives))
     with ThreadPoolExecutor(_WORKERS) as threads:
-        verdicts = dict(zip(distinct, threads.map(lambda case: _check(*case), distinct), strict=True))
+        verdicts = dict(zip(distinct, threads.map(lambda case: equal(*case), distinct), strict=True))
     if log_metric:
         log_metric("math_timeouts", sum(any(verdicts[case] is None for case in options) for options in cases))
     scores = [float(any(verdicts[case] for case in options)) if options else None for options in cases]
     for index, options in enumerate(choices or ()):  # sets such as MATH-Vision mix open and lettered questions
-        if options and re.fullmatch("[A-Z]", str(answer[index])):
+        if options and re.fullmatch(r"\(?[A-Z]\)?", str(answer[index])):
             (scores[index],) = choice([completions[index]], [answer[index]], [options])
     return scores
 
 
-def _candidate(completion: str) -> str:
+def final_value(completion: str) -> str:
     """The marked answer; failing that, the last formula or number."""
     marked = marked_answer(text := conclusion(completion))
     text = _tidied(text[-_TAIL:] if marked is None else marked)
@@ -81,7 +81,7 @@ def _bare(answer: str) -> str:
     return "" if "\\" in answer and not _MATHS.search(answer) else answer
 
 
-def _check(reference: str, candidate: str) -> bool | None:
+def equal(reference: str, candidate: str) -> bool | None:
     """None if the check was killed."""
     if not candidate or candidate == reference:
         return bool(candidate)

@@ -24,13 +24,17 @@ from lightrft_like.models.scalar import stored_settings
 from lightrft_like.rewards.base import LocalReward, Log, reply_of
 
 
+def is_scalar(config: Any) -> bool:
+    return bool(stored_settings(config)) or (config.architectures or [""])[0].endswith("ForSequenceClassification")
+
+
 class ModelReward(LocalReward):
     @cached_property
     def outputs(self) -> list[int]:
         """Those that add up to the reward."""
         config, head = self.pretrained.config, self.config.head
         names, ours = list(config.id2label.values()), stored_settings(config)
-        if not (ours or (config.architectures or [""])[0].endswith("ForSequenceClassification")):
+        if not is_scalar(config):
             raise UserError(
                 f"rewards: '{self.config.path}' is neither a trained reward model nor a sequence classifier"
             )
@@ -61,14 +65,14 @@ class ModelReward(LocalReward):
         self.runner = self.classifier = None
         super().close()
 
-    @torch.no_grad()
     def score(self, groups: Sequence[Group], log: Log) -> list[float | None]:
         """Equal responses to a prompt are scored once. One that does not fit the model stays unscored."""
         distinct = [{repr(reply_of(r)): reply_of(r) for r in group.rollouts} for group in groups]
         sides = [
             [self._side(group, reply) for reply in own.values()] for group, own in zip(groups, distinct, strict=True)
         ]
-        outputs = iter(self._ours(sides) if self.runner else self._classified([s for own in sides for s in own]))
+        made = [Group(*pair_samples(self.encoder, own, scalar=True)) for own in sides if self.runner]
+        outputs = iter(self.outputs_for(sides, made))
         scores: list[float | None] = []
         for group, own in zip(groups, distinct, strict=True):
             values = {key: None if (row := next(outputs)) is None else row[self.outputs].sum().item() for key in own}
@@ -76,6 +80,11 @@ class ModelReward(LocalReward):
         for score in scores:
             log("too_long", score is None)
         return scores
+
+    @torch.no_grad()
+    def outputs_for(self, sides: Sequence[Sequence[Example]], groups: Sequence[Group]) -> list[Tensor | None]:
+        """All outputs for each side. Our own models read `groups`, which hold the sides' tokens."""
+        return self._ours(groups) if self.runner else self._classified([side for own in sides for side in own])
 
     def _side(self, group: Group, reply: list[Message]) -> Example:
         """The conversation in the form that this model takes, which need not be the policy's."""
@@ -100,9 +109,8 @@ class ModelReward(LocalReward):
             return message
         return message | self.encoder.message(message["role"], text_of(content))
 
-    def _ours(self, sides: list[list[Example]]) -> list[Tensor | None]:
+    def _ours(self, groups: Sequence[Group]) -> list[Tensor | None]:
         assert self.runner is not None
-        groups = [Group(*pair_samples(self.encoder, own, scalar=True)) for own in sides]
         fitting = [
             replace(
                 g, rollouts=[r for r in g.rollouts if len((r.context or g.prompt).ids) + len(r.ids) <= self.limit + 1]

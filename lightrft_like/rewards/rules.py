@@ -7,6 +7,7 @@ from typing import Any
 
 from lightrft_like.answers import conclusion, final_answer, read_verdict, references_of, text_of
 
+_LATEX_TEXT = re.compile(r"\\text\w*\{([^{}]*)\}")
 _LETTER_ALONE = re.compile(r"[(\[]?([A-Za-z])[)\].:]*")
 _LETTER_NAMED = re.compile(
     r"(?i:answer|option|choice)(?i:\s+is|\s*:|\s)\s*:?[\s*]*\(?(?![AI] [a-z]{2})([A-Z])(?![\w'])"
@@ -36,8 +37,8 @@ def exact_match(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> 
     """The marked answer, or else the whole response, equals the reference but for case, spacing and a full stop."""
     scores: list[float | None] = []
     for completion, reference in zip(completions, answer, strict=True):
-        accepted = {_normal(text) for text in references_of(reference)}
-        scores.append(float(_normal(final_answer(conclusion(text_of(completion)))) in accepted) if accepted else None)
+        accepted = {normal(text) for text in references_of(reference)}
+        scores.append(float(normal(final_answer(conclusion(text_of(completion)))) in accepted) if accepted else None)
     return scores
 
 
@@ -47,9 +48,9 @@ def choice(
     """The response picks the right option, by letter or by text. The reference is a letter, a text or an index."""
     scores: list[float | None] = []
     for completion, reference, options in zip(completions, answer, choices or [None] * len(answer), strict=True):
-        options = [_normal(str(option)) for option in options or []]
-        right = _right_option(reference, options)
-        picked = _picked_option(final_answer(conclusion(text_of(completion))), options)
+        options = [normal(str(option)) for option in options or []]
+        right = right_option(reference, options)
+        picked = picked_option(final_answer(conclusion(text_of(completion))), options)
         scores.append(None if right is None else float(picked == right))
     return scores
 
@@ -60,35 +61,35 @@ def verdict(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list
     return [None if right is None else float(read_verdict(text) == right) for text, right in pairs]
 
 
-def _normal(text: str) -> str:
-    return " ".join(text.casefold().split()).rstrip(".")
+def normal(text: str) -> str:
+    return " ".join(_LATEX_TEXT.sub(r"\1", text).casefold().split()).rstrip(".")
 
 
-def _right_option(reference: Any, options: list[str]) -> int | str | None:
+def right_option(reference: Any, options: list[str]) -> int | str | None:
     if not (texts := references_of(reference)):
         return None
     if isinstance(reference, int | float) and reference in range(len(options) or 26):
         return int(reference)
-    if _normal(texts[0]) in options:  # before letters: the options may be musical notes
-        return options.index(_normal(texts[0]))
+    if normal(texts[0]) in options:  # before letters: the options may be musical notes
+        return options.index(normal(texts[0]))
     if texts[0].isdecimal() and int(texts[0]) < len(options):
         return int(texts[0])  # an index, read from CSV
-    return _picked_option(texts[0], options)
+    return picked_option(texts[0], options)
 
 
-def _picked_option(text: str, options: list[str]) -> int | str:
+def picked_option(text: str, options: list[str]) -> int | str:
     """An option's index; or the text itself, where it names none or several."""
-    text = re.sub(r"\\text\w*\{([^{}]*)\}", r"\1", text).strip("*$ \n")
+    text = _LATEX_TEXT.sub(r"\1", text).strip("*$ \n")
     letters = string.ascii_uppercase[: len(options) or None]
     if (alone := _LETTER_ALONE.fullmatch(text)) and alone[1].upper() in letters:
         return letters.index(alone[1].upper())
-    if _normal(text) in options:
-        return options.index(_normal(text))
+    if normal(text) in options:
+        return options.index(normal(text))
     # A response that lists several options has not picked one, unless it goes on to name its answer.
     found = _LETTER_NAMED.findall(text)[-1:] or ["".join(groups) for groups in _LETTER_LABEL.findall(text)]
     picked = {letters.index(letter) for letter in found if letter in letters}
-    picked = picked or {i for i, option in enumerate(options) if len(option) > 1 and _mentions(_normal(text), option)}
-    return picked.pop() if len(picked) == 1 else _normal(text)
+    picked = picked or {i for i, option in enumerate(options) if len(option) > 1 and _mentions(normal(text), option)}
+    return picked.pop() if len(picked) == 1 else normal(text)
 
 
 def _mentions(text: str, option: str) -> bool:

@@ -9,11 +9,11 @@ import os
 import queue
 import socket
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from typing import Any
 
-import torch
 from pydantic import ValidationError
 
 from lightrft_like.config import ServeConfig
@@ -23,7 +23,7 @@ from lightrft_like.distributed import World
 from lightrft_like.errors import UserError, import_extra
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.rewards.base import GroupReward
-from lightrft_like.rewards.loading import resolve
+from lightrft_like.rewards.loading import Reward
 from lightrft_like.rewards.protocol import Legacy, Native
 from lightrft_like.rewards.scorer import Scorer
 from lightrft_like.runs.progress import messages_shown
@@ -136,7 +136,7 @@ def _parsed(body: bytes) -> list[Group]:
     return (Native if native else Legacy).model_validate_json(body).read()
 
 
-def serve(config: ServeConfig) -> None:
+def serve(config: ServeConfig, rewards: Sequence[Reward]) -> None:
     server, token = config.server, os.environ.get(TOKEN_VARIABLE)
     if not (token or _is_loopback(server.host)):
         raise UserError(
@@ -149,11 +149,11 @@ def serve(config: ServeConfig) -> None:
         )
     except OSError as error:
         raise UserError(f"server: cannot listen on {server.host}, port {server.port}: {error.strerror}") from None
-    with listener, messages_shown(True), closing(Scorer(resolve(config.rewards))) as scorer:
+    with listener, messages_shown(True), closing(Scorer(rewards)) as scorer:
         for reward in scorer.rewards:
             if isinstance(reward.function, GroupReward):
                 reward.function.rests = False
-        scorer.load(World(device=torch.device("cuda" if torch.cuda.is_available() else "cpu")), config.media)
+        scorer.load(World.single(), config.media)
         service = Service(Batcher(scorer, server.batch_size), int(server.max_request_megabytes * 2**20), token)
         log.info("Serving at http://%s:%d/", server.host, listener.getsockname()[1])
         uvicorn.Server(uvicorn.Config(service.app, log_level="warning")).run([listener])

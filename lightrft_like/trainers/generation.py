@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from lightrft_like.config import Config
 from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.encoding import Encoder
@@ -21,7 +19,7 @@ _ROWS_AT_ONCE = 64
 
 
 def generate(config: Config, prompts: Any, guidance: float | None) -> list[str]:
-    world = World(device=torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    world = World.single()
     pretrained, strategy = Pretrained(config.model), make_strategy(config.strategy, config.model.precision, world)
     encoder = Encoder(pretrained, config.data)
     limit = pretrained.context and pretrained.context - config.rollout.max_new_tokens

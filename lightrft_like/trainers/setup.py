@@ -1,6 +1,5 @@
 """From a configuration to a Job, and the run from start to end."""
 
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,8 +19,9 @@ from lightrft_like.runs.folder import Record, RunFolder, read_records
 from lightrft_like.runs.progress import messages_shown
 from lightrft_like.strategies import Footprint, make_strategy
 from lightrft_like.trainers.heap import keep_freed_memory
-from lightrft_like.trainers.job import Job, Trainer
+from lightrft_like.trainers.job import Job
 from lightrft_like.trainers.loop import Loop
+from lightrft_like.trainers.plans import Plan
 
 _TASKS: dict[str, Task] = {
     "train": "prompts",
@@ -40,23 +40,22 @@ class Result:
     metrics: list[Record]  # the lines of metrics.jsonl
 
 
-def run(make_trainer: Callable[[Job], Trainer], config: Config, command: str, data: Any, eval_data: Any) -> Result:
+def run(plan: Plan, data: Any, eval_data: Any) -> Result:
+    config = plan.config
     folder = RunFolder(Path(config.run.output_dir).expanduser())
     keep_freed_memory()
     with join(config.strategy.timeout_minutes) as world, messages_shown(world.is_main):
         try:
             world.on_main(lambda: folder.claim(config))
             folder.check_shared(world)
-            with closing(make_trainer(_make_job(config, command, world, data, eval_data))) as trainer:
+            with closing(plan.trainer(make_job(config, plan.command, world, data, eval_data))) as trainer:
                 Loop(trainer, folder).run()
             return Result(folder.path, folder.model, world.on_main(lambda: read_records(folder.metrics)))
         finally:
             folder.release()
 
 
-def _make_job(config: Config, command: str, world: World, data: Any, eval_data: Any) -> Job:
-    if data is None and not config.data.train:
-        raise UserError("data.train is required")
+def make_job(config: Config, command: str, world: World, data: Any, eval_data: Any) -> Job:
     transformers.set_seed(config.run.seed % 2**32)
     pretrained = Pretrained(config.model)
     if pretrained.seq2seq and (command in ("dpo", "reward") or config.rollout.has_episodes or config.data.judge):
@@ -65,27 +64,22 @@ def _make_job(config: Config, command: str, world: World, data: Any, eval_data: 
         pretrained.keep_layers(config.reward_model.layer)
     if config.optim.aux_loss_coef and not getattr(pretrained.config.get_text_config(), "num_experts_per_tok", None):
         raise UserError("optim.aux_loss_coef has no effect: this model has no experts")
-    limit = _prompt_limit(config, pretrained.context, config.rollout.max_new_tokens if command == "train" else 0)
-    encoder = Encoder(pretrained, config.data)
+    limit = prompt_limit(config, pretrained.context, config.rollout.max_new_tokens if command == "train" else 0)
+    encoder, seed = Encoder(pretrained, config.data), config.run.seed
     train, held_out = (
-        Dataset(*given, encoder, _TASKS[command], limit) for given in (("train", data), ("eval", eval_data))
+        Dataset(*given, encoder, _TASKS[command], limit, seed) for given in (("train", data), ("eval", eval_data))
     )
     if command == "ilql" and config.rewards:  # it is evaluated by what its guided samples earn
-        held_out = Dataset(
-            "eval",
-            eval_data,
-            encoder,
-            "prompts",
-            _prompt_limit(config, pretrained.context, config.rollout.max_new_tokens),
-        )
+        limit = prompt_limit(config, pretrained.context, config.rollout.max_new_tokens)
+        held_out = Dataset("eval", eval_data, encoder, "prompts", limit, seed)
     mixed = Dataset("mixed", None, encoder, "supervised", pretrained.context)
     may_shard = config.strategy.name == "auto" and world.size > 1 and not config.model.load_in_4bit
-    footprint = _footprint(config, pretrained, command) if may_shard else None
+    footprint = footprint_of(config, pretrained, command) if may_shard else None
     strategy = make_strategy(config.strategy, config.model.precision, world, footprint)
     return Job(command, config, world, strategy, pretrained, train, held_out, mixed)
 
 
-def _prompt_limit(config: Config, context: int | None, new_tokens: int) -> int | None:
+def prompt_limit(config: Config, context: int | None, new_tokens: int) -> int | None:
     wanted = config.data.max_prompt_tokens
     if context is None:
         return wanted
@@ -96,7 +90,7 @@ def _prompt_limit(config: Config, context: int | None, new_tokens: int) -> int |
     return wanted or context - new_tokens
 
 
-def _footprint(config: Config, pretrained: Pretrained, command: str) -> Footprint:
+def footprint_of(config: Config, pretrained: Pretrained, command: str) -> Footprint:
     model = empty_model(config.model, pretrained)
     size = model.num_parameters()
     # ILQL's two Q heads train whole, and each has a target and its average.
