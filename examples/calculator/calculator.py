@@ -15,6 +15,7 @@ from transformers.utils import get_json_schema
 
 import lightrft_like
 
+HERE = Path(__file__).parent
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
@@ -40,19 +41,23 @@ def demonstration(row: dict[str, str], with_tool: bool) -> dict[str, Any]:
     return {"messages": turns, "tools": [get_json_schema(calculator)]}
 
 
+def make_rows() -> list[dict[str, str]]:
+    factors = random.Random(0).sample([(a, b) for a in range(23, 100) for b in range(23, 100)], 400)
+    return [{"prompt": f"What is {a}*{b}?", "product": f"{a}*{b}", "answer": str(a * b)} for a, b in factors]
+
+
+def warm_up(folder: Path) -> Path:
+    overrides = {"model.chat_template": str(HERE / "template.jinja"), "run.output_dir": str(folder)}
+    shown = [demonstration(row, index % 2 == 0) for index, row in enumerate(make_rows()[200:])]
+    return lightrft_like.sft(lightrft_like.load_config(HERE / "cpu/sft.yaml", overrides), shown).model_dir
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output-dir", type=Path, default=Path("out/calculator"))
-    folder, here = parser.parse_args().output_dir, Path(__file__).parent
-    factors = random.Random(0).sample([(a, b) for a in range(23, 100) for b in range(23, 100)], 400)
-    rows = [{"prompt": f"What is {a}*{b}?", "product": f"{a}*{b}", "answer": str(a * b)} for a, b in factors]
-
-    overrides = {"model.chat_template": str(here / "template.jinja"), "run.output_dir": str(folder / "sft")}
-    shown = [demonstration(row, index % 2 == 0) for index, row in enumerate(rows[200:])]
-    warmed = lightrft_like.sft(lightrft_like.load_config(here / "sft.yaml", overrides), shown)
-
-    overrides = {"model.path": str(warmed.model_dir), "run.output_dir": str(folder / "grpo")}
-    config = lightrft_like.load_config(here / "grpo.yaml", overrides)
+    folder, rows = parser.parse_args().output_dir, make_rows()
+    overrides = {"model.path": str(warm_up(folder / "sft")), "run.output_dir": str(folder / "grpo")}
+    config = lightrft_like.load_config(HERE / "cpu/grpo.yaml", overrides)
     metrics = lightrft_like.train(config, data=rows[50:200], eval_data=rows[:50], tools=[calculator]).metrics
     print(f"Held-out accuracy: {metrics[0]['eval/reward']:.0%} after sft, {metrics[-1]['eval/reward']:.0%} after GRPO.")
 

@@ -1,4 +1,3 @@
 #!/usr/bin/env bash
-# Further flags override the configuration.
-here=$(dirname "$0")
-exec "$here/../launch.sh" train --config "$here/grpo.yaml" "$@"
+# GRPO on GSM8K. Flags override the configuration.
+exec "$(dirname "$0")/../recipe.sh" train gsm8k/grpo "$@"

@@ -34,7 +34,7 @@ def main() -> None:
     train, test = digits["read_rows"](options.recordings)
     digits["assemble"](options.output_dir / "joined")
     overrides = {"model.path": str(options.output_dir / "joined"), "run.output_dir": str(options.output_dir / "reward")}
-    config = lightrft_like.load_config(Path(__file__).with_suffix(".yaml"), overrides)
+    config = lightrft_like.load_config(Path(__file__).parent / "cpu/clips.yaml", overrides | {"run.max_steps": 150})
     metrics = lightrft_like.reward(config, make_pairs(train, 10), make_pairs(test, 1)).metrics
     print(f"Held-out accuracy: {metrics[-1]['eval/accuracy']:.1%}")
 

@@ -1,7 +1,12 @@
+# A scalar reward model for generated audio, on Audio-Alpaca, for 8 GPUs.
 model:
-  path: out/spoken_digits/joined
+  path: Qwen/Qwen2-Audio-7B-Instruct
   freeze_towers: true
-data: {rows_per_step: 16}
-reward_model: {layer: 4, pooling: attention}
-optim: {learning_rate: 5.0e-4, warmup_steps: 5, schedule: linear}
-run: {max_steps: 150, save_every: 0, eval_every: 50}
+  gradient_checkpointing: true
+data:
+  train: declare-lab/audio-alpaca   # prompt, chosen, rejected
+  instruction: "Rate how well this audio matches: {prompt}"
+  rows_per_step: 32
+reward_model: {pooling: attention}
+optim: {learning_rate: 1.0e-5, weight_decay: 1.0e-4, warmup_steps: 30, schedule: cosine}
+run: {output_dir: out/reward_models/clips, save_every: 100}

@@ -32,7 +32,7 @@ def main() -> None:
     overrides = {"run.output_dir": parser.parse_args().output_dir}
     rng = random.Random(0)
     held_out, pairs = ([make_pair(rng) for _ in range(count)] for count in (100, 400))
-    config = lightrft_like.load_config(Path(__file__).with_suffix(".yaml"), overrides)
+    config = lightrft_like.load_config(Path(__file__).parent / "cpu/pictures.yaml", overrides)
     print(f"Held-out accuracy: {lightrft_like.reward(config, pairs, held_out).metrics[-1]['eval/accuracy']:.0%}")
 
 

@@ -1,8 +1,14 @@
+# A scalar reward model for generated images, on HPDv3 (MizzenAI/HPDv3), for 8 GPUs.
 model:
-  path: HuggingFaceTB/SmolVLM-256M-Instruct
-  # One tile of 128 pixels, which the model turns into 4 tokens.
-  processor_kwargs: {do_image_splitting: false, max_image_size: {longest_edge: 128}, image_seq_len: 4}
+  path: Qwen/Qwen2.5-VL-7B-Instruct
+  processor_kwargs: {max_pixels: 282240}
   freeze_towers: true
-data: {instruction: "Is this a {prompt}?", rows_per_step: 8}
-optim: {learning_rate: 5.0e-5, warmup_steps: 3, schedule: linear}
-run: {max_steps: 25, save_every: 0, eval_every: 0}
+  gradient_checkpointing: true
+data:
+  train: data/HPDv3/train.json   # prompt, path1 (the winner), path2; with the images beside it
+  eval: data/HPDv3/test.json
+  instruction: "Rate this image for its quality, and for how well it shows: {prompt}"
+  rows_per_step: 32
+  max_eval_rows: 2000
+optim: {learning_rate: 1.0e-5, weight_decay: 1.0e-4, warmup_steps: 100, schedule: cosine}
+run: {output_dir: out/reward_models/pictures, max_steps: 5000, save_every: 500, eval_every: 500}

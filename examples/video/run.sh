@@ -1,4 +1,3 @@
 #!/usr/bin/env bash
-# Further flags override the configuration.
-here=$(dirname "$0")
-exec "$here/../launch.sh" train --config "$here/grpo.yaml" "$@"
+# GRPO on questions about videos. Flags override the configuration.
+exec "$(dirname "$0")/../recipe.sh" train video/grpo "$@"

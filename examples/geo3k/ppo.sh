@@ -1,0 +1,3 @@
+#!/usr/bin/env bash
+# PPO on Geometry3K. Flags override the configuration.
+exec "$(dirname "$0")/../recipe.sh" train geo3k/ppo "$@"
