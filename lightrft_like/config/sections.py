@@ -220,4 +220,6 @@ class RunConfig(Section):
     eval_every: NonNegativeInt = 20
     """Steps between evaluations; 0 evaluates at the start and the end only."""
     save_trajectories: bool = True
-    """Write every sample to trajectories/."""
+    """Write every sample to trajectories/. The report takes its samples from there."""
+    trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(listed)] = ()
+    """Also send the metrics to these; each needs the extra of its name."""

@@ -4,7 +4,7 @@ Every rank holds every group's ids and per-token numbers, which are small, and d
 credit, minibatches and denominators cannot depend on the number of ranks. Only media stays where it was loaded.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lightrft_like.data.dataset import Dataset
-from lightrft_like.data.types import Group, Prompt
+from lightrft_like.data.types import Group, Prompt, Rollout
 from lightrft_like.models.batching import MicroBatch, Packer, filler, rollouts_of, separated
 from lightrft_like.strategies import Runner, Strategy
 
@@ -82,6 +82,13 @@ class Dealer:
                 rollouts = rollouts_of(batch)
                 for rollout, part in zip(rollouts, result.split([r.trained for r in rollouts]), strict=True):
                     rollout.arrays.update(zip(names, part.T, strict=True))
+
+    def pool(self, name: str, groups: Sequence[Group], own: Mapping[Rollout, Tensor]) -> None:
+        """Store what each rank has found for some of the rollouts in those rollouts on every rank."""
+        rollouts = rollouts_of(groups)
+        found = [(i, own[r].float().cpu().numpy()) for i, r in enumerate(rollouts) if r in own]
+        for index, values in self.world.concatenate(found):
+            rollouts[index].arrays[name] = torch.from_numpy(values)
 
     def _plan(self, packer: Packer, groups: Sequence[Group], whole: bool = False) -> list[list[MicroBatch]]:
         """Per team. The largest piece goes first, to the team with the fewest tokens."""

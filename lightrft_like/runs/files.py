@@ -1,10 +1,47 @@
-"""Writes that a crash or a full disk cannot leave half done."""
+"""A run's files, and writes that a crash or a full disk cannot leave half done. Nothing here imports torch."""
 
+import hashlib
+import json
 import os
 import shutil
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-PARTIAL = ".partial"
+from lightrft_like.errors import UserError
+
+Record = dict[str, Any]
+PARTIAL, PREVIEWS = ".partial", "previews"
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """Bytes in a trajectory. They are stored once, in PREVIEWS, and the line gets their name."""
+
+    content: bytes
+    ending: str
+
+    @cached_property
+    def name(self) -> str:
+        return f"{hashlib.sha256(self.content).hexdigest()[:24]}.{self.ending}"
+
+
+def read_records(path: Path) -> list[Record]:
+    """A last line that a crash cut short is left out."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}: remove the damaged line {error.doc:.80}") from None
+
+
+def trajectory_file(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:06d}.jsonl"
+
+
+def trajectory_steps(folder: Path) -> list[int]:
+    return sorted(int(path.stem[5:]) for path in folder.glob("step-*.jsonl") if path.stem[5:].isdecimal())
 
 
 def sync(path: Path) -> None:
@@ -19,10 +56,15 @@ def partial(path: Path) -> Path:
     return path.with_name(f".{path.name}{PARTIAL}")
 
 
+def write_bytes(path: Path, content: bytes) -> None:
+    draft = partial(path.with_name(f"{path.name}.{os.getpid()}"))  # a job and `report` may write one page at once
+    draft.write_bytes(content)
+    sync(draft)
+    draft.replace(path)
+
+
 def write_text(path: Path, text: str) -> None:
-    partial(path).write_text(text, encoding="utf-8", errors="backslashreplace")
-    sync(partial(path))
-    partial(path).replace(path)
+    write_bytes(path, text.encode(errors="backslashreplace"))
 
 
 def publish(folder: Path) -> None:

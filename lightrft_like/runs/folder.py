@@ -6,7 +6,7 @@ import math
 import os
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,20 +17,11 @@ from lightrft_like.distributed import World
 from lightrft_like.errors import UserError
 from lightrft_like.runs import files
 from lightrft_like.runs.checkpoints import list_checkpoints, read_state
+from lightrft_like.runs.files import Attachment, Record, read_records
 
-Record = dict[str, Any]
 _HEADER = "# The resolved configuration of this run, written by lightrft-like.\n"
 _VISIBILITY_SECONDS = 10
 _RESULTS = ("model", "model-ema", "adapter", "checkpoints", "trajectories", "metrics.jsonl", "report.html")
-
-
-def read_records(path: Path) -> list[Record]:
-    """A last line that a crash cut short is left out."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    try:
-        return [json.loads(line) for line in lines if line.strip()]
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}: remove the damaged line {error.doc:.80}") from None
 
 
 def _finite(value: Any) -> Any:
@@ -40,8 +31,8 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _line(record: Record) -> str:
-    return json.dumps(_finite(record), default=str) + "\n"
+def _line(record: Record, default: Callable[[Any], str] = str) -> str:
+    return json.dumps(_finite(record), default=default) + "\n"
 
 
 class RunFolder:
@@ -107,16 +98,16 @@ class RunFolder:
         """
         if step == 0 and self.model.exists():
             raise UserError(f"run.output_dir: '{self.path}' holds a trained model and no checkpoint to resume from")
-        for folder in (self.path, self.checkpoints, self.trajectories):
+        for folder in (self.path, self.checkpoints, self.trajectories, self.trajectories / files.PREVIEWS):
             files.sweep(folder)
         files.write_text(
             self.path / "config.yaml", _HEADER + yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
         )
         kept = [record for record in read_records(self.metrics) if step and record["step"] < step + logged]
         files.write_text(self.metrics, "".join(map(_line, kept)))
-        for path in self.trajectories.glob("step-*.jsonl"):
-            if path.stem[5:].isdigit() and int(path.stem[5:]) > step:
-                path.unlink()
+        for later in files.trajectory_steps(self.trajectories):
+            if later > step:
+                files.trajectory_file(self.trajectories, later).unlink(missing_ok=True)
 
     def add_metrics(self, record: Record) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
@@ -126,4 +117,14 @@ class RunFolder:
 
     def add_trajectories(self, step: int, records: Iterable[Record]) -> None:
         self.trajectories.mkdir(exist_ok=True)
-        files.write_text(self.trajectories / f"step-{step:06d}.jsonl", "".join(map(_line, records)))
+        lines = "".join(_line(record, self._stored) for record in records)
+        files.write_text(files.trajectory_file(self.trajectories, step), lines)
+
+    def _stored(self, value: Any) -> str:
+        """What a trajectory says in place of a value that JSON cannot hold."""
+        if not isinstance(value, Attachment):
+            return str(value)
+        if not (path := self.trajectories / files.PREVIEWS / value.name).exists():
+            path.parent.mkdir(exist_ok=True)
+            files.write_bytes(path, value.content)
+        return value.name

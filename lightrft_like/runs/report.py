@@ -1,37 +1,105 @@
-"""report.html: the run's curves and its latest samples, in one file with no scripts."""
+"""report.html: one offline page of bounded size, for one run or several. Nothing here imports torch."""
 
+import base64
+import functools
+import hashlib
+import itertools
+import json
+import time
+from collections.abc import Mapping, Sequence
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import jinja2
+import yaml
 
 from lightrft_like.runs import files
-from lightrft_like.runs.folder import Record, RunFolder, read_records
+from lightrft_like.runs.files import Record, read_records
+from lightrft_like.runs.history import History
+from lightrft_like.runs.samples import GROUPS_PER_STEP, MOST_STEPS, Samples, embedded
+from lightrft_like.runs.verdict import judge
 
-_CURVES = ("reward", "eval/reward", "loss", "eval/loss", "accuracy", "eval/accuracy", "kl", "entropy",
-           "completion_length", "grad_norm", "logprob_gap", "value_loss", "tokens_per_second")  # fmt: skip
-_POINTS, _SAMPLES = 500, 32
-
-
-def write_report(folder: RunFolder) -> None:
-    records = read_records(folder.metrics)
-    curves = [curve for name in _CURVES if (curve := _curve(name, records))]
-    latest = max(folder.trajectories.glob("step-*.jsonl"), default=None)
-    samples = read_records(latest)[:_SAMPLES] if latest else []
-    template = resources.files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
-    page = jinja2.Template(template, autoescape=True).render(name=folder.path.name, curves=curves, samples=samples)
-    files.write_text(folder.path / "report.html", page)
+MOST_BYTES, MOST_RUNS = 10_000_000, 40
+SIGNATURE = '<meta name="generator" content="lightrft-like">'
+_CURVE_POINTS, _PAGE_POINTS, _MOST_CURVES = 400, 2000, 100  # a metric's points: for one run, and for all
+_MOST_SETTINGS = 40
+_RESERVE = 2000  # bytes, for the sentence that counts the groups
 
 
-def _curve(name: str, records: list[Record]) -> dict[str, Any] | None:
-    """Points scaled to a box of 300 by 100."""
-    points = [(record["step"], record[name]) for record in records if record.get(name) is not None]
-    if not points:
-        return None
-    values = [value for _, value in points]
-    first, last, low, high = points[0][0], points[-1][0], min(values), max(values)
-    scaled = [
-        f"{300 * (step - first) / (last - first or 1):.1f},{100 - 100 * (value - low) / (high - low or 1):.1f}"
-        for step, value in [*points[:: len(points) // _POINTS + 1], points[-1]]
+def settings_of(folder: Path) -> dict[str, Any]:
+    """By dotted keys, and without rewards' URLs, which may hold a password."""
+    tree = yaml.safe_load((folder / "config.yaml").read_bytes())
+    rewards = [{key: value for key, value in reward.items() if key != "url"} for reward in tree.pop("rewards")]
+    sections = tree | {f"rewards.{index}": reward for index, reward in enumerate(rewards)}
+    return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
+
+
+class Run:
+    """What a report holds of a run. Each line of metrics and each group of samples is read once."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.name, self.settings = name[-200:], settings_of(folder)
+        self.history = History(read_records(folder / "metrics.jsonl"))
+        self.samples = Samples(folder / "trajectories", self.history.step)
+
+    def add(self, record: Record) -> None:
+        self.history.add(record)
+        self.samples.note(record["step"])
+
+
+def write_report(runs: Sequence[Run], path: Path) -> None:
+    points = min(_CURVE_POINTS, _PAGE_POINTS // len(runs))
+    names = [sorted(run.history.columns, key=lambda name: name.count("/"))[:_MOST_CURVES] for run in runs]
+    data = [
+        {"name": run.name, "curves": {name[:80]: run.history.curve(name, points) for name in own}}
+        for run, own in zip(runs, names, strict=True)
     ]
-    return {"name": name, "points": " ".join(scaled), "steps": (first, last), "range": (low, high), "now": values[-1]}
+    render = functools.partial(
+        _template().render,
+        runs=[(run, judge(run.history, run.settings)) for run in runs],
+        differences=_differences([run.settings for run in runs]),
+        written=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
+        curves=embedded(data),
+        points=points,
+        averaged=any(run.history.step > points for run in runs),
+        curves_left_out=sum(max(0, len(run.history.columns) - _MOST_CURVES) for run in runs),
+    )
+    groups, media = _groups(runs, MOST_BYTES - _RESERVE - len(render().encode(errors="backslashreplace")))
+    counts = {"shown": len(groups), "steps": len({place for place, _ in groups})}
+    listing = ",".join(f"[{run},{group}]" for (run, _), group in groups)
+    files.write_text(path, render(groups=listing, media=embedded(media), **counts))
+
+
+def _groups(runs: Sequence[Run], room: int) -> tuple[list[tuple[tuple[int, int], str]], dict[str, str]]:
+    """As many as fit, from each run in turn, each with its run and step. Media that groups share is held once."""
+    groups, media = list[tuple[tuple[int, int], str]](), dict[str, str]()
+    for turn in itertools.zip_longest(*(run.samples.groups() for run in runs)):
+        for index, group in enumerate(turn):
+            if group:
+                new = {name: url for name, url in group.media.items() if name not in media}
+                room -= len(f"[{index},],") + len(group.json) + sum(len(f'"{name}":"{new[name]}",') for name in new)
+                if room < 0:
+                    return groups, media
+                groups.append(((index, group.step), group.json))
+                media |= new
+    return groups, media
+
+
+def _differences(settings: Sequence[Mapping[str, Any]]) -> list[tuple[str, list[str]]]:
+    keys = dict.fromkeys(key for own in settings for key in own if key != "run.output_dir")
+    table = {key: [json.dumps(own.get(key), ensure_ascii=False, default=str) for own in settings] for key in keys}
+    return [(key, [value.strip('"')[:100] for value in row]) for key, row in table.items() if len(set(row)) > 1]
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    page, style, script = (
+        resources.files(__package__).joinpath(f"report.{ending}").read_text(encoding="utf-8")
+        for ending in ("html.jinja", "css", "js")
+    )
+    template = jinja2.Template(page, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    limits = {"bytes": MOST_BYTES, "steps": MOST_STEPS, "groups": GROUPS_PER_STEP, "settings": _MOST_SETTINGS}
+    template.globals.update(style=style, script=script, digest=digest, signature=SIGNATURE, most=limits)
+    return template

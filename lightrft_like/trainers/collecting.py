@@ -19,7 +19,7 @@ from lightrft_like.rewards.loading import Reward
 from lightrft_like.rewards.scorer import Scorer
 from lightrft_like.runs.folder import Record
 from lightrft_like.strategies import Runner
-from lightrft_like.trainers import summaries
+from lightrft_like.trainers import summaries, trajectories
 from lightrft_like.trainers.job import Job
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class Collector:
         """A batch for each step until the next sync; all groups that were sampled; and this rank's trajectories."""
         job, algorithm, rollout = self.job, self.job.config.algorithm, self.job.config.rollout
         wanted = rollout.prompts_per_step * rollout.sync_every
-        sampled, useful, logged, trajectories, first_slot = list[Group](), list[Group](), [], [], 0
+        sampled, useful, logged, lines, first_slot = list[Group](), list[Group](), [], [], 0
         for _ in range(1 + algorithm.max_refills * algorithm.dynamic_sampling):
             # Enough for the missing groups, if as many of these are useful as have been so far.
             count = min(wanted, -(-(wanted - len(useful)) * max(1, len(sampled)) // max(1, len(useful))))
@@ -77,14 +77,15 @@ class Collector:
                 group.slot += first_slot
             first_slot += count
             logged += job.world.gather(self._scored(own, partial(self.maker.sample, step=step), step))
-            trajectories += summaries.trajectories(step, own)
+            if job.config.run.save_trajectories:
+                lines += trajectories.lines(step, own, job.pretrained.tokenizer)
             sampled += self.dealer.share(own)
-            useful = [group for group in sampled if _is_useful(group) or not algorithm.dynamic_sampling]
+            useful = [group for group in sampled if summaries.group_differs(group) or not algorithm.dynamic_sampling]
             if len(useful) >= wanted:
                 break
         if algorithm.dynamic_sampling:
             self._check_yield(sampled, len(useful), wanted)
-        return self._batches(sampled, useful[:wanted], logged), sampled, trajectories
+        return self._batches(sampled, useful[:wanted], logged), sampled, lines
 
     def _batches(self, sampled: list[Group], kept: list[Group], logged: list[Logged]) -> list[Batch]:
         """The metrics cover the groups that were put aside too, or they would say little about the model."""
@@ -123,7 +124,3 @@ class Collector:
         record = summaries.of_samples(everyone, job.world.concatenate(logged))
         record |= {"count": len(everyone), "dropped_rows": len(rows) - len(everyone)}
         return {f"eval/{name}": value for name, value in record.items()}
-
-
-def _is_useful(group: Group) -> bool:
-    return len({rollout.reward for rollout in group.rollouts} - {None}) > 1

@@ -18,8 +18,8 @@ from lightrft_like.models.loading import ModelLoader
 from lightrft_like.runs.checkpoints import Checkpoints, Saved, read_state
 from lightrft_like.runs.export import export_checkpoint
 from lightrft_like.runs.folder import Record, RunFolder
+from lightrft_like.runs.monitor import Monitor
 from lightrft_like.runs.progress import Display
-from lightrft_like.runs.report import write_report
 from lightrft_like.strategies import MovingAverage
 from lightrft_like.trainers.heap import release_freed_memory
 from lightrft_like.trainers.job import Trainer
@@ -33,6 +33,7 @@ class Loop:
         self.trainer, self.folder, self.job = trainer, folder, trainer.job
         job, config = self.job, self.job.config
         self.settings, self.world = config.run, job.world
+        self.monitor = Monitor(folder.path, config.run.trackers)
         self.checkpoints = Checkpoints(folder.checkpoints, config.run.keep_checkpoints, job.world)
         datasets = filter(None, (job.train, job.eval, job.mixed))
         surveys = {data.role: survey(data, job.world, partial(trainer.check_row, data.role)) for data in datasets}
@@ -55,8 +56,14 @@ class Loop:
         }
 
     def run(self) -> None:
-        job, world, state = self.job, self.world, self.state
         self._start()
+        with self.monitor:
+            self.world.on_main(lambda: self.monitor.begin(resumed=self.state["step"] > 0))
+            self._train()
+        self._export()
+
+    def _train(self) -> None:
+        job, world, state = self.job, self.world, self.state
         display = Display(state["step"], job.last_step, world.is_main)
         self.feed.position, self.feed.dropped = state["position"], state["dropped_rows"]
         with display.bar, world.stop.listen(), closing(self.feed):
@@ -70,7 +77,6 @@ class Loop:
                 log.warning("Stopped after step %d. The same command resumes from there.", state["step"])
                 raise
         self._save()
-        self._export()
 
     def _start(self) -> None:
         job, checkpoint = self.job, self.checkpoints.latest()
@@ -147,6 +153,7 @@ class Loop:
         self.world.on_main(lambda: self.folder.add_metrics(record))
         display.show(record)
         self.state["unlogged"] = None
+        self.monitor.add(record)
         if improved or self._due(self.settings.save_every):
             self._save()
 
@@ -163,7 +170,6 @@ class Loop:
             self._saved_step = state["step"]
         elif state["step"]:  # resumed in the middle of this step's evaluation, or with nothing left to do
             self.checkpoints.restate(whole)
-        self.world.on_main(lambda: write_report(self.folder))
 
     def _export(self) -> None:
         checkpoint, folder = self.checkpoints.latest(), self.folder
@@ -172,4 +178,4 @@ class Loop:
         self.world.on_main(lambda: export("actor", folder.model, folder.path / "adapter"))
         if "ema" in self.trainer.averages:
             self.world.on_main(lambda: export("ema", folder.path / "model-ema", None))
-        log.info("Done. The model is in %s, and its curves in %s.", folder.model, folder.path / "report.html")
+        log.info("Done. The model is in %s, and its report in %s.", folder.model, self.monitor.page)

@@ -24,7 +24,7 @@ from lightrft_like.rewards.loading import Reward
 from lightrft_like.runs.checkpoints import read_experience
 from lightrft_like.runs.folder import Record
 from lightrft_like.strategies import MovingAverage, Runner
-from lightrft_like.trainers import summaries
+from lightrft_like.trainers import summaries, trajectories
 from lightrft_like.trainers.collecting import Collector
 from lightrft_like.trainers.job import Job, Trainer
 from lightrft_like.trainers.sft import supervise
@@ -92,10 +92,10 @@ class OnlineTrainer(Trainer):
 
     def step(self, step: int, feed: Feed) -> tuple[Record, list[Record]]:
         job, algorithm, memory, state = self.job, self.algorithm, self.memory, self.state
-        batches, sampled, trajectories = memory.waiting, list[Group](), list[Record]()
+        batches, sampled, lines = memory.waiting, list[Group](), list[Record]()
         if not batches:
             chance = memory.chance if self.rollout.prompt_choice == "pass_rate" else None
-            batches, sampled, trajectories = self.collector.collect(step, feed, chance)
+            batches, sampled, lines = self.collector.collect(step, feed, chance)
             summaries.watch_rewards(sampled, state)
         new = batches[0].groups if sampled else list(map(afresh, batches[0].groups))
         groups = new + memory.recall(algorithm, (job.config.run.seed, step))
@@ -104,7 +104,11 @@ class OnlineTrainer(Trainer):
             self._annotate(groups)
             self.credit.assign(groups, state["kl_coef"], moments, (step - 1) / max(1, job.last_step - 1))
         with job.phase("update"):
-            record = batches[0].record | self._update(step, self.credit.trainable(groups))
+            record = batches[0].record | self._update(step, trained := self.credit.trainable(groups))
+        entropies = self.updater.take_entropies()
+        if job.config.run.save_trajectories:
+            self.dealer.pool("entropy", sampled, entropies)
+            trajectories.add_credit(lines, sampled, trained)
         if job.config.has_stale_samples and groups:
             record["staleness"] = fmean(step - group.step for group in groups)
         if record["kl"] is not None and step > algorithm.critic_warmup_steps:
@@ -115,7 +119,7 @@ class OnlineTrainer(Trainer):
         memory.remember(groups, step, algorithm)
         if self.rollout.prompt_choice == "pass_rate":
             memory.note_passes(sampled, self.rollout.pass_reward)
-        return record, trajectories
+        return record, lines
 
     def _annotate(self, groups: list[Group]) -> None:
         def annotate(names: list[str], model: Runner) -> None:

@@ -1,5 +1,6 @@
 """What is reported about a set of scored samples."""
 
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from statistics import fmean, pstdev
@@ -9,6 +10,7 @@ from lightrft_like.data.types import Group, Rollout
 from lightrft_like.errors import TrainingError
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.runs.folder import Record
+from lightrft_like.runs.habits import reflections, repetition
 
 log = logging.getLogger(__name__)
 _MAX_UNSCORED_STEPS = 3
@@ -20,12 +22,21 @@ def _mean(values: Sequence[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
+def group_differs(group: Group) -> bool:
+    return len({rollout.reward for rollout in group.rollouts} - {None}) > 1
+
+
+def trained_ids(rollout: Rollout) -> list[int]:
+    return list(itertools.compress(rollout.ids, rollout.mask.tolist())) if rollout.turns else rollout.ids
+
+
 def of_samples(groups: Sequence[Group], logged: Sequence[Mapping[str, list[float]]]) -> Record:
     """`logged` holds what reward functions passed to `log_metric`."""
     rollouts = rollouts_of(groups)
     scored = [rollout.reward for rollout in rollouts if rollout.reward is not None]
     labels = rollouts[0].rewards if rollouts else ()
     names = sorted({name for part in logged for name in part})
+    tied = _mean([not group_differs(group) for group in groups if len(group.rollouts) > 1])
     return {
         "reward": _mean(scored),
         "reward_std": pstdev(scored) if scored else None,
@@ -36,6 +47,9 @@ def of_samples(groups: Sequence[Group], logged: Sequence[Mapping[str, list[float
         "completion_tokens": sum(rollout.trained for rollout in rollouts),
         "completion_length": _mean([rollout.trained for rollout in rollouts]),
         "truncated": _mean([rollout.truncated for rollout in rollouts]),
+        "repetition": _mean([repetition(trained_ids(rollout)) for rollout in rollouts]),
+        "reflection": _mean([reflections(rollout.text, rollout.turns) > 0 for rollout in rollouts]),
+        **({} if tied is None else {"tied_groups": tied}),
         **(_of_episodes(rollouts) if rollouts and rollouts[0].turns else {}),
     }
 
@@ -62,26 +76,3 @@ def watch_rewards(groups: Sequence[Group], state: dict[str, Any]) -> None:
             state["constant_steps"][label] = None if varied else steps + 1
             if state["constant_steps"][label] == _CONSTANT_STEPS:
                 log.warning("The reward '%s' has not varied in %d steps, so it teaches nothing.", label, steps + 1)
-
-
-def trajectories(step: int, groups: Sequence[Group]) -> list[Record]:
-    return [
-        {
-            "step": step,
-            "row": group.row,
-            "group": group.slot,
-            "prompt": group.prompt.text,
-            "prompt_ids": group.prompt.ids,
-            "media": [media.absolute for media in group.example.media] if group.example else [],
-            "completion": rollout.text,
-            "completion_ids": rollout.ids,
-            "logprobs": rollout.arrays["sampler_logprobs"].tolist(),
-            "reward": rollout.reward,
-            "rewards": rollout.rewards,
-            "finish_reason": rollout.finish_reason,
-            **({"turns": rollout.turns, "mask": rollout.mask.int().tolist()} if rollout.turns else {}),
-            **({"extras": rollout.extras} if rollout.extras else {}),
-        }
-        for group in groups
-        for rollout in group.rollouts
-    ]

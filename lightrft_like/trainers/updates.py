@@ -12,7 +12,7 @@ from lightrft_like.algorithms.losses import drift, policy_loss, token_weights, v
 from lightrft_like.config import AlgorithmConfig, RolloutConfig
 from lightrft_like.config.algorithm import LOSSES
 from lightrft_like.config.importing import import_function
-from lightrft_like.data.types import Group
+from lightrft_like.data.types import Group, Rollout
 from lightrft_like.errors import TrainingError, UserError
 from lightrft_like.experience.buffer import select
 from lightrft_like.experience.dealer import Dealer
@@ -33,6 +33,7 @@ class Updater:
         self.own_loss = None if algorithm.loss in LOSSES else import_function(algorithm.loss, "algorithm.loss")
         self.max_gap = rollout.max_logprob_gap or _GAP_LIMITS[dealer.strategy.dtype]
         self._sums: dict[str, float] = defaultdict(float)  # over the step's updates and all ranks
+        self._entropies: dict[Rollout, Tensor] = {}  # from this rank's passes, where no earlier pass gave them
 
     def update_actor(self, actor: Learner, groups: list[Group], step: int, rate: float | None, kl_coef: float) -> None:
         """Without a `rate`, as in the critic's warm-up, the actor is only measured."""
@@ -63,6 +64,8 @@ class Updater:
         algorithm, arrays = self.algorithm, self._arrays(batch)
         logprobs, entropy, imbalance = actor(batch, self.rollout.temperature, self.aux_coef > 0)
         old, lengths = arrays.get("old_logprobs", logprobs.detach()), [r.trained for r in rollouts_of(batch)]
+        if "entropy" not in arrays:
+            self._entropies.update(zip(rollouts_of(batch), entropy.detach().split(lengths), strict=True))
         losses, clipped = self._policy_loss(logprobs, old, arrays["advantages"], lengths)
         gaps = old - arrays["sampler_logprobs"]
         importance, limited = importance_weights(gaps * (1 - arrays["hot"]), lengths, algorithm)
@@ -121,6 +124,10 @@ class Updater:
         self._add({"value_loss": total})
         self._sums["critic_grad_norm"] += critic.step(rate)
         self._sums["critic_updates"] += 1
+
+    def take_entropies(self) -> dict[Rollout, Tensor]:
+        entropies, self._entropies = self._entropies, {}
+        return entropies
 
     def take_metrics(self) -> Record:
         """Means over the step's tokens or updates."""

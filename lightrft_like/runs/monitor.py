@@ -1,0 +1,72 @@
+"""Keeping the report and the trackers up with a run. Once they have started, no failure of theirs stops it."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from lightrft_like.errors import first_line, require_extra
+from lightrft_like.runs.files import Record, read_records
+from lightrft_like.runs.history import numbers
+from lightrft_like.runs.report import Run, write_report
+from lightrft_like.runs.trackers import TRACKERS, Tracker
+
+log = logging.getLogger(__name__)
+_LEAST_SECONDS, _SHARE = 5, 0.01  # between two writes of the report; and of the run's time that they may take
+
+
+class Monitor:
+    """Only the rank that calls `begin` does anything."""
+
+    def __init__(self, folder: Path, trackers: Sequence[str]) -> None:
+        for name in trackers:
+            require_extra(name, "run.trackers", name)
+        self.folder, self.wanted, self.page = folder, trackers, folder / "report.html"
+        self.run: Run | None = None
+        self.trackers: dict[str, Tracker] = {}
+        self._due, self._failed = 0.0, set[str]()
+
+    def begin(self, resumed: bool) -> None:
+        self.run = Run(self.folder, self.folder.resolve().name)
+        for name in dict.fromkeys(self.wanted):
+            self.trackers[name] = TRACKERS[name](self.folder, resumed)
+        for record in read_records(self.folder / "metrics.jsonl") if self.trackers else ():
+            self._track(record)
+
+    def add(self, record: Record) -> None:
+        if self.run:
+            self.run.add(record)
+            self._track(record)
+            if time.monotonic() >= self._due:
+                self._write(self.run)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self.run:
+            self._write(self.run)
+        for name, tracker in self.trackers.items():
+            with self._harmless(name):
+                tracker.close(failed=kind is not None)
+
+    def _track(self, record: Record) -> None:
+        for name, tracker in self.trackers.items():
+            with self._harmless(name):
+                tracker.log(record["step"], numbers(record))
+
+    def _write(self, run: Run) -> None:
+        start = time.monotonic()
+        with self._harmless(self.page.name):
+            write_report([run], self.page)
+        self._due = start + max(_LEAST_SECONDS, (time.monotonic() - start) / _SHARE)
+
+    @contextmanager
+    def _harmless(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if name not in self._failed:
+                log.warning("Could not write to %s, which leaves training alone: %s", name, first_line(error))
+            self._failed.add(name)
