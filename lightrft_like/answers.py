@@ -7,6 +7,7 @@ from typing import Any
 _ANSWER_TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|\\[{}]|[{}]")
 _HASHES = re.compile(r"(?<!#)####[ \t]*([^#\s][^\n]*)\s*\Z")
+_EXPONENT = re.compile(r"-?\d(\.\d+)?[Ee][+-]\d\d", re.ASCII)  # as spreadsheets and Python write a number
 
 _WINNER = re.compile(r"(?:(?:response|answer|image|video|audio|candidate) ?)?([12ab])(?: is (?:the )?better)?")
 _TIE = re.compile(r"(?:a )?tie|same|equal|both(?: are)? equal(?:ly good)?")
@@ -62,7 +63,10 @@ def references_of(answer: Any) -> list[str]:
     answer = answer.tolist() if hasattr(answer, "tolist") else answer
     values = answer if isinstance(answer, list | tuple) else [answer]
     # A column of whole numbers becomes floats as soon as one cell is empty.
-    texts = [f"{Decimal(repr(value)).normalize():f}" if isinstance(value, float) else value for value in values]
+    texts = [
+        f"{Decimal(str(value)).normalize():f}" if isinstance(value, float) or _EXPONENT.fullmatch(str(value)) else value
+        for value in values
+    ]
     return [final_answer(str(text)) for text in texts if text is not None and str(text).strip()]
 
 

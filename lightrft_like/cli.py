@@ -58,7 +58,6 @@ def _doctor(given: argparse.Namespace, flags: Flags) -> None:
 
 def _sweep(given: argparse.Namespace, flags: Flags) -> None:
     config = load(SweepConfig, given.config or {}, flags)
-    load_config(config.run_tree())
     _tool("sweep")(config)
 
 

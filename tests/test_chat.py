@@ -58,7 +58,8 @@ def test_media_stays_in_the_conversation(media_model, tmp_path, chat, prompts):
     write_tone(tmp_path / "a.wav", 16000)
     write_clip(tmp_path / "a.mp4")
     text = f"/image '{tmp_path}/a picture.png'\nthis?\n/audio {tmp_path}/a.wav\n/video {tmp_path}/a.mp4\n<|AUDIO|>\n"
-    assert chat(text, media_model("qwen2.5-omni"), tokens=2)[0] == 0
+    status, _, err = chat(text, media_model("qwen2.5-omni"), "--data.media.video_max_pixels=256", tokens=2)
+    assert status == 0, err
     counts = [{kind: len(items) for kind, items in prompt.decoded.items()} for prompt in prompts]
     assert counts == [{"image": 1}, {"image": 1, "audio": 1, "video": 1}]
     assert torch.equal(prompts[0].media["pixel_values"], prompts[1].media["pixel_values"])

@@ -11,7 +11,7 @@ import yaml
 from helpers import ROWS, untimed, weights
 
 from lightrft_like import load_config
-from lightrft_like.cli import main
+from lightrft_like.cli import _COMMANDS, main
 
 REWARD_FILE = "def brevity(completions, **_):\n    return [-len(text) for text in completions]\n"
 
@@ -90,9 +90,34 @@ def test_a_preset_fills_in_only_what_is_left_open():
     assert (algorithm.advantage, algorithm.kl_in, algorithm.kl_estimator) == ("gae", "reward", "k2")
 
 
-def test_checking_a_configuration_does_not_import_torch():
-    code = "import sys, lightrft_like.cli as cli; cli.main(['train', '--x', '1']); sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+def test_help_and_mistakes_in_a_configuration_import_nothing_heavy(tmp_path):
+    (tmp_path / "a").touch()
+    commands = [*_COMMANDS, "report", "export"]
+    lines = [[name, "--help"] for name in commands] + [[name, "--model.pth", "x"] for name in commands]
+    lines += [
+        ["train", "--model.path", "x", "--rewards", "math"],
+        ["train", "--model.path", "x", "--data.train", "a", "--rewards", "[{name: model, path: x}, maths]"],
+        ["train", "--model.path", "x", "--data.train", "a", "--rewards", "{name: model, path: x}", "--dpo.beta", "1"],
+        ["sft", "--model.path", "x", "--data.train", "gone.jsonl"],
+        ["doctor", "--model.path", "x", "--data.train", "a", "--rewards", "maths"],
+        ["eval", "--model.path", "x"],
+        ["chat", "x", "--rollout.top_k", "3"],
+        ["sweep", "--model.path", "x", "--sweep.space", "{optim.rate: [1]}"],
+        ["serve-reward"],
+    ]
+    code = f"""
+import sys
+from lightrft_like.cli import main
+for line in {lines}:
+    try:
+        status = main(line)
+    except SystemExit as stop:
+        status = stop.code
+    assert status == (0 if "--help" in line else 2), line
+    assert not {{"torch", "transformers", "datasets", "numpy"}} & sys.modules.keys(), line
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr[-2000:]
 
 
 @pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("examples/*/*.yaml")), ids=lambda p: p.stem)

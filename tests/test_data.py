@@ -7,6 +7,7 @@ from collections import Counter
 
 import datasets
 import numpy as np
+import pandas
 import pytest
 import tiny
 from helpers import dataset_of, surveyed
@@ -15,6 +16,8 @@ from hypothesis import strategies as st
 
 from lightrft_like import UserError
 from lightrft_like.data.order import Order
+from lightrft_like.data.tables import read_json
+from lightrft_like.rewards import get
 
 ROWS = [{"question": 'Is 1,5 "big"; or\nnot?', "answer": "007"}, {"question": "Größe?", "answer": "2024-01-01"}]
 LINES = [json.dumps(row) for row in ROWS]
@@ -50,6 +53,11 @@ WRITERS = {
     "a[1].parquet": lambda p: datasets.Dataset.from_list(ROWS).to_parquet(p.open("wb")),
     "a.csv": write_csv,
     "excel.csv": lambda p: write_csv(p, ";", [["Question"], []], ("Question ", "ANSWER"), "utf-8-sig"),
+    "fenced.csv": lambda p: (write_csv(p, above=[["```csv"]]), p.write_bytes(p.read_bytes() + b"```\n")),
+    "pandas.csv": lambda p: pandas.DataFrame(ROWS).to_csv(p),
+    "pandas.json": lambda p: pandas.DataFrame(ROWS, index=[7, 3]).to_json(p),
+    "pandas.PARQUET": lambda p: pandas.DataFrame(ROWS, [7, 3], dtype="category").to_parquet(p, compression="gzip"),
+    "long-lines.jsonl": lambda p: p.write_text("\n".join(json.dumps(row | {"note": "é" * 9000}) for row in ROWS)),
     "a.tsv": lambda p: write_csv(p, "\t"),
     "saved": lambda p: datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(p),
 }
@@ -60,6 +68,23 @@ EXPECTED = [(chat(("user", row["question"])), row["answer"]) for row in ROWS]
 def test_every_way_of_saving_gives_the_same_prompts(llama, tmp_path, name):
     WRITERS[name](tmp_path / name)
     assert contents(dataset_of(llama, tmp_path / name)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "cell", ["1200.5", "1.2005E+03", "1,200.5", "1200.50", " 1200.5 ", "\uff11\uff12\uff10\uff10.5"]
+)
+def test_a_number_is_the_same_answer_however_a_spreadsheet_spells_it(llama, tmp_path, cell):
+    (tmp_path / "a.csv").write_text(f'question,answer\nq,"{cell}"', encoding="utf-8")
+    ((_, answer),) = contents(dataset_of(llama, tmp_path / "a.csv"))
+    assert get("math")(["It is 1200.5", "It is 1.2005"], [answer] * 2) == [1, 0]
+    assert get("choice")(["B", "A"], ["1.0"] * 2, [["x", "y"]] * 2) == [1, 0]
+
+
+def test_lines_are_found_in_any_order_across_blocks(tmp_path):
+    rows = [{"prompt": "é" * size} for size in np.random.default_rng(0).integers(1, 3000, 60).tolist()]
+    (tmp_path / "a.jsonl").write_text("\r\n\n".join(map(json.dumps, rows)))
+    table, order = read_json(tmp_path / "a.jsonl"), [*range(60), *np.random.default_rng(1).permutation(60).tolist()]
+    assert [table.row(index) for index in order] == [rows[index] for index in order]
 
 
 def test_objects(llama):
@@ -154,6 +179,13 @@ def test_a_prompt_is_rendered_once_and_has_one_bos(llama, prompt, templated, exp
         ("a.csv", "prompt,answer\na,1\nb,c,2\n", "a.csv, row 2 (line 3): 3 fields"),
         ("a.csv", 'prompt,answer\n"a,1\nb,2\n', "a.csv, line 2: a quoted field"),
         ("a.csv", "prompt\nGröße".encode("latin-1"), "not UTF-8"),
+        ("a.csv", "prompt;answer\na;1.200,5", "row 1 (line 2): its answer, '1.200,5', may have a decimal comma"),
+        ("a.csv", "prompt,answer\na,#DIV/0!", "the spreadsheet error #DIV/0!"),
+        ("a.json", '```json\n["a"]\n```', "near '```json"),
+        ("a.jsonl", '{"prompt": "a"}\r{"prompt": "b"}', '"a"}\\r{'),
+        ("a.jsonl", LINES[0].encode("utf-16"), "not UTF-8"),
+        ("a.jsonl", '"a"\n"' + "a" * 81 + '"', "row 2 (line 2): it has 101 tokens"),
+        ("a.jsonl", '"a"\n"a\\ud800"', "row 2 (line 2): its text is not valid Unicode"),
         ("a.parquet", "nonsense", "not a readable parquet"),
         ("a.xlsx", "", "unknown format"),
     ],

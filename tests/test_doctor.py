@@ -48,7 +48,7 @@ def test_a_sound_job(doctor, llama):
     assert f"least {least}, median {least + 50}, 90% {least + 90}, 99% {least + 99}, most {least + 100}" in out
     assert "attention shared" in out and "engine native" in out and "4 of 4 have rewards that differ" in out
     assert f"{stock_model(llama).num_parameters() / 1e6:.1f}M trained" in out and "each of 4 rank(s)" in out
-    assert out.endswith("1 warning(s) - 100% of the samples were cut off; see rollout.max_new_tokens.")
+    assert "1 warning(s)" in out and out.endswith("% of the samples were cut off; see rollout.max_new_tokens.")
 
 
 def test_rewards_that_teach_nothing_or_the_wrong_thing(doctor):

@@ -5,7 +5,9 @@ from typing import Any, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from lightrft_like.config.base import Section
+from lightrft_like.config.loading import dotted_fields
 from lightrft_like.config.root import Config
+from lightrft_like.errors import suggestion
 
 
 class Range(Section):
@@ -43,7 +45,10 @@ class SweepSection(Section):
     def _check(self) -> Self:
         if "reward" in self.metric and self.command in ("sft", "dpo", "reward"):
             raise ValueError(f"metric: `{self.command}` logs no '{self.metric}'; take eval/loss with the goal min")
+        known = dict(dotted_fields())
         for key, values in self.space.items():
+            if key == "run.output_dir" or not any(key == name or key.startswith(f"{name}.") for name in known):
+                raise ValueError(f"space: '{key}' is no setting that can be searched.{suggestion(key, known)}")
             if values == [] or (self.search == "grid" and isinstance(values, Range)):
                 raise ValueError(f"space.{key}: give a list of values")
         return self

@@ -47,7 +47,8 @@ class Dataset:
         if given is not None:
             self._parts.append(_Part(open_object(given, role, "data" if role == "train" else "eval_data"), 0, None))
         for index, source in enumerate(self.sources):
-            tables, split = open_source(source, role, (*self.layouts.prompt_columns, *["chosen"] * self._pairs))
+            prompts = (*self.layouts.prompt_columns, *["chosen"] * self._pairs)
+            tables, split = open_source(source, role, prompts, self.layouts.answer_columns)
             self._parts += [_Part(table, index, split) for table in tables]
         if self._pairs:
             self._parts = [replace(part, table=PairTable(part.table, self.config.judge)) for part in self._parts]

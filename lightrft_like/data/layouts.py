@@ -3,9 +3,9 @@
 import random
 import re
 import string
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     **{"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant", "observation": "tool"},
 }
-_KINDS: tuple[MediaKind, ...] = ("image", "video", "audio")
+_KINDS: dict[str, MediaKind] = {"images": "image", "videos": "video", "audios": "audio"}
 _WRONG = re.compile(r"incorrect[ _]answer[ _]\d")  # GPQA's distractors
 MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 
@@ -54,6 +54,16 @@ class Layouts:
     @property
     def prompt_columns(self) -> tuple[str, ...]:
         return self._names["prompt"]
+
+    @property
+    def answer_columns(self) -> tuple[str, ...]:
+        return self._names["answer"]
+
+    @cached_property
+    def _present(self) -> Callable[[tuple[str, ...]], list[tuple[str, str]]]:
+        """The roles and names that rows with these columns may fill, in order. A file has few sets of columns."""
+        pairs = [(role, name) for role, names in self._names.items() for name in names]
+        return lru_cache(64)(lambda keys: [pair for pair in pairs if {pair[1], pair[1].partition(".")[0]} & {*keys}])
 
     def example(self, row: Row, base: Path) -> Example:
         row = {key: None if isinstance(value, float) and is_blank(value) else value for key, value in row.items()}
@@ -80,7 +90,7 @@ class Layouts:
         system = found.get("system", self.config.system_prompt)
         if system and messages[0]["role"] not in ("system", "developer"):
             messages.insert(0, {"role": "system", "content": str(system)})
-        listed = {kind: parsed(found.get(f"{kind}s")) for kind in _KINDS}
+        listed = {kind: parsed(found[role]) if role in found else None for role, kind in _KINDS.items()}
         # MATH-Vision joins a problem's figures in one file, and keeps a marker for each.
         collage = {"options", "subject", "level"} <= lowered.keys() and not isinstance(listed["image"], list)
         messages, media = place_media(messages, listed, self.kinds, base, lowered.get("sampling_rate"), collage)
@@ -94,9 +104,9 @@ class Layouts:
 
     def _find(self, row: Row) -> tuple[dict[str, str], dict[str, Any]]:
         """For each role that the row fills: the name of its column, and the value."""
-        names = {}
-        for role, candidates in self._names.items():
-            if name := next((name for name in candidates if not is_blank(_cell(row, name))), None):
+        names: dict[str, str] = {}
+        for role, name in self._present(tuple(row)):
+            if role not in names and not is_blank(_cell(row, name)):
                 names[role] = name
         guessed = names.keys() - self.config.columns.keys()
         dialogue = next((name for name in _DIALOGUES if not is_blank(row.get(name))), None)

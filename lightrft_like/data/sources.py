@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lightrft_like.config import Source
+from lightrft_like.data.names import SUFFIXES, check_name
 from lightrft_like.data.tables import ArrowRows, Table, read_csv, read_json
 from lightrft_like.errors import UserError, first_line
 
@@ -17,16 +18,16 @@ SPLITS = {
     "mixed": ("train",),
     "eval": ("validation", "valid", "val", "dev", "eval", "test", "testmini"),
 }
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 
 
-def open_source(source: Source, role: str, prompt_columns: Collection[str]) -> tuple[list[Table], str | None]:
+def open_source(
+    source: Source, role: str, prompt_columns: Collection[str], answer_columns: Collection[str] = ()
+) -> tuple[list[Table], str | None]:
     """The source's tables, and the value that their `split` column must have, if any."""
+    check_name(source, role)
     path = Path(source.path).expanduser()
-    if path.exists() and source.subset:
-        raise UserError(f"data.{role}: subset has no effect on '{path}', which is not a hub set")
     if path.is_file():
-        return [_read_file(path, prompt_columns)], source.split
+        return [_read_file(path, prompt_columns, answer_columns)], source.split
     if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
         saved = _datasets().load_from_disk(str(path))
         return [open_object(saved, role, str(path), source.split, path)], None if isinstance(
@@ -37,9 +38,7 @@ def open_source(source: Source, role: str, prompt_columns: Collection[str]) -> t
         log.info(
             "data.%s: reading %s.", role, ", ".join([file.name for file in files[:8]] + ["..."] * (len(files) > 8))
         )
-        return [_read_file(file, prompt_columns) for file in files], split
-    if path.suffix.lower() in _SUFFIXES or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source.path):
-        raise UserError(f"data.{role}: '{source.path}' does not exist")
+        return [_read_file(file, prompt_columns, answer_columns) for file in files], split
     try:
         loaded = _datasets().load_dataset(source.path, source.subset, split=source.split)
     except Exception as error:  # the hub client, the builders and pyarrow share no base class
@@ -86,10 +85,10 @@ def _choose_split(available: Sequence[str], role: str, wanted: str | None, name:
 def _files_in(folder: Path, role: str, split: str | None) -> tuple[list[Path], str | None]:
     """The files to read and, if their names tell no splits apart, the split that is still to be picked."""
     for pattern in ("*", "data/*", "**/*"):
-        if files := sorted(f for f in folder.glob(pattern) if f.suffix.lower() in _SUFFIXES and f.name[0] != "."):
+        if files := sorted(f for f in folder.glob(pattern) if f.suffix.lower() in SUFFIXES and f.name[0] != "."):
             break
     else:
-        raise UserError(f"data.{role}: '{folder}' holds no {', '.join(_SUFFIXES)} file")
+        raise UserError(f"data.{role}: '{folder}' holds no {', '.join(SUFFIXES)} file")
     known = {*SPLITS["train"], *SPLITS["eval"], split}
     words = {file: set(re.split(r"[^a-z0-9]+", str(file.relative_to(folder)).lower())) & known for file in files}
     available = [word for word in set().union(*words.values()) if word]
@@ -99,14 +98,14 @@ def _files_in(folder: Path, role: str, split: str | None) -> tuple[list[Path], s
     return [file for file in files if chosen in words[file]], None
 
 
-def _read_file(path: Path, prompt_columns: Collection[str]) -> Table:
+def _read_file(path: Path, prompt_columns: Collection[str], answer_columns: Collection[str]) -> Table:
     suffix = path.suffix.lower()
-    if suffix not in _SUFFIXES:
-        raise UserError(f"{path}: unknown format; expected one of {', '.join(_SUFFIXES)}")
+    if suffix not in SUFFIXES:
+        raise UserError(f"{path}: unknown format; expected one of {', '.join(SUFFIXES)}")
     try:
         if suffix == ".parquet":
             return _read_parquet(path)
-        return read_csv(path, prompt_columns) if suffix in (".csv", ".tsv") else read_json(path)
+        return read_csv(path, prompt_columns, answer_columns) if suffix in (".csv", ".tsv") else read_json(path)
     except UnicodeDecodeError:
         raise UserError(f"{path}: this is not UTF-8 text; save the file as UTF-8") from None
     except OSError as error:

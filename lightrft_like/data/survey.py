@@ -93,6 +93,7 @@ def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -
     text_tokens = np.zeros(len(share), np.int32)
     items: dict[MediaKind, np.ndarray] = defaultdict(lambda: np.zeros(len(share), np.int32))
     sizes: dict[MediaKind, np.ndarray] = defaultdict(lambda: np.zeros(len(share), np.int64))
+    frames: dict[tuple[object, ...], int] = {}
     for index, row in enumerate(share):
         try:
             if (example := dataset.example(row)) is None:
@@ -103,7 +104,7 @@ def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -
                 if example.recorded and not example.media:
                     dataset.group(row)  # its ids must be this tokenizer's
                 for side in example.sides or [example]:
-                    text_tokens[index] = max(text_tokens[index], _text_tokens(dataset, side))
+                    text_tokens[index] = max(text_tokens[index], _text_tokens(dataset, side, frames))
                 for media in _media_of(example):
                     items[media.kind][index] += 1
                     sizes[media.kind][index] += stored_size(media, dataset.config.media)
@@ -132,13 +133,28 @@ def _digest(row: int, example: Example) -> int:
     return zlib.crc32(ascii((row, example.messages, example.columns.get("answer"), names, cells, *sides)).encode())
 
 
-def _text_tokens(dataset: Dataset, example: Example) -> int:
-    """An upper bound. A token is at least a byte, so most rows are seen to fit without being tokenised."""
-    text = dataset.encoder.render(example)
+def _bytes(text: str) -> int:
     try:
-        bound = len(text.encode()) + 2
+        return len(text.encode())
     except UnicodeEncodeError:
         raise RowError("its text is not valid Unicode: it holds half of a surrogate pair") from None
+
+
+def _text_tokens(dataset: Dataset, example: Example, frames: dict[tuple[object, ...], int]) -> int:
+    """An upper bound. A token is at least a byte, so most rows are seen to fit without being tokenised.
+
+    Most need not be rendered either: a template adds no more to plain turns than the whole of an earlier row with the
+    same roles, which `frames` holds. Whatever this misses is found when the row is loaded.
+    """
+    encoder, messages, shape = dataset.encoder, example.messages, None
+    if not (dataset.layouts.kinds or example.tools) and all(len(message) == 2 for message in messages):
+        shape = (encoder.is_chat(example), example.prefilled, *(message["role"] for message in messages))
+        bound = frames.get(shape, 0) + sum(_bytes(message["content"]) for message in messages)
+        if shape in frames and bound <= (dataset.limit or bound):
+            return bound
+    bound = _bytes(text := encoder.render(example)) + 2
+    if shape:
+        frames[shape] = min(bound, frames.get(shape, bound))
     if dataset.limit is None or bound <= dataset.limit:
         return bound
     tokens = len(dataset.encoder.tokenize(text)["input_ids"])

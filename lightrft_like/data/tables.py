@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from array import array
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,9 @@ from typing import Any
 
 from lightrft_like.data.types import Row, RowError
 from lightrft_like.errors import UserError
+
+_SHEET_ERROR = re.compile(r"#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)")
+_DECIMAL_COMMA = re.compile(r"-?\d+([.\s]\d{3})*,\d+")  # locales that have one separate by semicolons
 
 
 class Table:
@@ -70,10 +74,12 @@ def _keep_encoded(feature: Any) -> None:
 
 
 class JsonLines:
-    """Only the lines' offsets stay in memory."""
+    """Only the lines' offsets stay in memory, and the last block of whole lines that was read."""
+
+    _BLOCK = 2**14
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._block = path, (0, b"")
         self.offsets, self.lines = array("q"), array("q")
         offset = 0
         with path.open("rb") as file:
@@ -87,15 +93,23 @@ class JsonLines:
         return len(self.offsets)
 
     def __getitem__(self, index: int) -> Any:
-        with self.path.open("rb") as file:
-            file.seek(self.offsets[index])
-            line = file.readline()
+        (start, block), offset = self._block, self.offsets[index]
+        if not start <= offset < start + len(block):
+            with self.path.open("rb") as file:
+                file.seek(offset)
+                start, block = self._block = offset, file.read(self._BLOCK) + file.readline()
+        line = block[offset - start : block.find(b"\n", offset - start) + 1 or None]
         try:
-            return json.loads(line.decode("utf-8-sig"))
+            return json.loads(line.decode().removeprefix("\N{BYTE ORDER MARK}"))
         except UnicodeDecodeError:
             raise RowError("this is not UTF-8 text; save the file as UTF-8") from None
         except json.JSONDecodeError as error:
-            raise RowError(f"not valid JSON: {error.msg} (column {error.colno})") from None
+            raise RowError(_json_fault(error)) from None
+
+
+def _json_fault(error: json.JSONDecodeError) -> str:
+    """It shows the place, since the parser has no word for a code fence, a comment, a stray comma or a lone CR."""
+    return f"not valid JSON: {error.msg} (column {error.colno}), near {error.doc[max(0, error.pos - 20) :][:40]!r}"
 
 
 def read_json(path: Path) -> Table:
@@ -112,7 +126,10 @@ def read_json(path: Path) -> Table:
     except json.JSONDecodeError as error:
         if path.suffix.lower() != ".json":
             return Table(str(path), lines, path.parent, lines.lines)
-        raise UserError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+        raise UserError(f"{path}, line {error.lineno}: {_json_fault(error)}") from None
+    if isinstance(document, dict) and _is_frame(document):
+        numbers = dict.fromkeys(number for column in document.values() for number in column)
+        document = [{name: column.get(number) for name, column in document.items()} for number in numbers]
     if isinstance(document, dict):
         lists = [value for value in document.values() if isinstance(value, list) and value]
         wrapped = len(lists) == 1 and isinstance(lists[0][0], dict) and not {"role", "from"} & lists[0][0].keys()
@@ -120,7 +137,14 @@ def read_json(path: Path) -> Table:
     return Table(str(path), document if isinstance(document, list) else [document], path.parent)
 
 
-def read_csv(path: Path, prompt_columns: Collection[str]) -> Table:
+def _is_frame(document: dict[str, Any]) -> bool:
+    """pandas' `to_json` writes each column as an object, by row number."""
+    return bool(document) and all(
+        isinstance(column, dict) and column and all(map(str.isdecimal, column)) for column in document.values()
+    )
+
+
+def read_csv(path: Path, prompt_columns: Collection[str], answer_columns: Collection[str] = ()) -> Table:
     """The header is the widest early row that names a prompt column, under any usual separator."""
     csv.field_size_limit(2**31 - 1)
     headers = [
@@ -136,16 +160,28 @@ def read_csv(path: Path, prompt_columns: Collection[str]) -> Table:
     if repeated := {name for name in names if name and names.count(name) > 1}:
         raise UserError(f"{path}, line {-start}: the column '{repeated.pop()}' appears twice")
     width = max(index for index, name in enumerate(names) if name) + 1
+    answers = [name for name in names if name.lower() in answer_columns]
     rows: list[Row | RowError] = []
     lines = []
     for line, cells in _records(path, separator):
-        if line > -start and any(cell.strip() for cell in cells) and cells != header:
+        if line > -start and any(cell.strip() for cell in cells) and cells not in (header, ["```"]):
             lines.append(line)
             if len(cells) < width or any(cell.strip() for cell in cells[width:]):
                 rows.append(RowError(f"{len(cells)} fields, but the header has {width}; check quotes and separators"))
             else:
-                rows.append({name: cell or None for name, cell in zip(names, cells, strict=False) if name})
+                row = {name: cell or None for name, cell in zip(names, cells, strict=False) if name}
+                rows.append(_misread(row, answers, separator) or row)
     return Table(str(path), rows, path.parent, lines)
+
+
+def _misread(row: Row, answers: Sequence[str], separator: str) -> RowError | None:
+    """What a spreadsheet leaves that would pass for text, and make every right answer wrong."""
+    for name, cell in row.items():
+        if cell and name in answers and _SHEET_ERROR.fullmatch(cell):
+            return RowError(f"its {name} is the spreadsheet error {cell}")
+        if cell and name in answers and separator == ";" and _DECIMAL_COMMA.fullmatch(cell.strip()):
+            return RowError(f"its {name}, '{cell}', may have a decimal comma; write 1200.5, 1200, or a list as '3, 5'")
+    return None
 
 
 def _records(path: Path, separator: str, limit: int | None = None) -> Iterator[tuple[int, list[str]]]:

@@ -22,7 +22,7 @@ BUILT_IN: dict[str, RewardFunction] = {
     "choice": rules.choice,
     "verdict": rules.verdict,
 }
-# These import torch, so they are imported when they are named.
+# These import torch, so they are imported when they are named, and after all other names have passed.
 _CONFIGURED = {"model": "model:ModelReward", "judge": "judge:Judge", "remote": "remote:RemoteReward"}
 
 
@@ -43,8 +43,6 @@ def get(name: str, **settings: Any) -> RewardFunction:
 
 def _function(config: RewardConfig) -> RewardFunction:
     name = config.name
-    if name in _CONFIGURED:
-        return pkgutil.resolve_name(f"lightrft_like.rewards.{_CONFIGURED[name]}")(config)
     if name in BUILT_IN:
         return BUILT_IN[name]
     if not is_import_path(name):
@@ -57,7 +55,7 @@ def _function(config: RewardConfig) -> RewardFunction:
 def resolve(entries: RewardLike | Sequence[RewardLike], required: bool = True) -> list[Reward]:
     if required and isinstance(entries, list | tuple) and not entries:
         raise UserError(f"rewards: give at least one, such as {', '.join(BUILT_IN)} or file.py:function")
-    rewards: list[Reward] = []
+    named: dict[str, tuple[RewardFunction | None, RewardConfig]] = {}
     for entry in entries if isinstance(entries, list | tuple) else [entries]:
         fields = dict(entry) if isinstance(entry, Mapping | RewardConfig) else {"name": entry}
         function = fields.get("name")
@@ -70,9 +68,17 @@ def resolve(entries: RewardLike | Sequence[RewardLike], required: bool = True) -
         except ValidationError as error:
             problem = error.errors()[0]
             cause = f"{problem['loc'][0]}: {problem['msg']}" if problem["loc"] else problem["ctx"]["error"]
-            raise UserError(f"rewards.{len(rewards)}.{cause}") from None
+            raise UserError(f"rewards.{len(named)}.{cause}") from None
         label = config.label or config.name.rpartition(":")[2].strip("<>")
-        if any(reward.label == label for reward in rewards):
-            label = f"{label}_{len(rewards) + 1}"
-        rewards.append(Reward(label, function if callable(function) else _function(config), config))
-    return rewards
+        while label in named:
+            label = f"{label}_{len(named) + 1}"
+        if not callable(function):
+            function = None if config.name in _CONFIGURED else _function(config)
+        named[label] = function, config
+    return [
+        Reward(label, _configured(config) if own is None else own, config) for label, (own, config) in named.items()
+    ]
+
+
+def _configured(config: RewardConfig) -> RewardFunction:
+    return pkgutil.resolve_name(f"lightrft_like.rewards.{_CONFIGURED[config.name]}")(config)

@@ -29,6 +29,7 @@ _WORDS = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{2,} +[a-zA-Z\d$]|\d +[a-zA-Z]{3,}
 _SPACED_THOUSANDS = re.compile(r"-?\d{1,3}(?:\s\d{3})+(?:\.\d+)?")
 _MAGNITUDES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _SCALED = re.compile(rf"(?<![\d.,])(\d{{1,9}}(?:\.\d{{1,9}})?) +({'|'.join(_MAGNITUDES)})\b")
+_ASCII = {ord("\N{MINUS SIGN}"): ord("-")} | {code + 0xFEE0: code for code in b"0123456789.-/"}  # full-width forms
 _TAIL = 2000  # an unmarked answer is near the end; marked ones are found anywhere
 
 
@@ -71,7 +72,7 @@ def final_value(completion: str) -> str:
 
 
 def _tidied(text: str) -> str:
-    text = text.strip().replace("\N{MINUS SIGN}", "-")
+    text = text.strip().translate(_ASCII)
     text = _SCALED.sub(lambda match: f"{Decimal(match[1]).scaleb(_MAGNITUDES[match[2]]):f}", text)
     return "".join(text.split()) if _SPACED_THOUSANDS.fullmatch(text) else text
 

@@ -72,8 +72,8 @@ def right_option(reference: Any, options: list[str]) -> int | str | None:
         return int(reference)
     if normal(texts[0]) in options:  # before letters: the options may be musical notes
         return options.index(normal(texts[0]))
-    if texts[0].isdecimal() and int(texts[0]) < len(options):
-        return int(texts[0])  # an index, read from CSV
+    if (number := texts[0].removesuffix(".0")).isdecimal() and int(number) < len(options):
+        return int(number)  # an index, read from CSV
     return picked_option(texts[0], options)
 
 

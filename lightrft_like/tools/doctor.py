@@ -17,7 +17,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-import lightrft_like
 from lightrft_like.config import Config, StrategyConfig, load_config
 from lightrft_like.config.inference import run_of
 from lightrft_like.data.dataset import Dataset
@@ -42,8 +41,8 @@ from lightrft_like.trainers.plans import Plan, make_plan
 from lightrft_like.trainers.setup import footprint_of, make_job
 
 log = logging.getLogger(__name__)
-_PACKAGES = ("torch", "transformers", "datasets", "peft", "bitsandbytes", "flash-attn", "deepspeed", "vllm", "sglang",
-             "tensorboard", "wandb")  # fmt: skip
+_PACKAGES = ("lightrft-like", "torch", "transformers", "datasets", "peft", "bitsandbytes", "flash-attn", "deepspeed",
+             "vllm", "sglang", "tensorboard", "wandb")  # fmt: skip
 _MEASURED_ROWS, _MEASURED_MEDIA_ROWS = 1000, 32
 _SHOWN_SAMPLES, _SHOWN_CHARACTERS = 4, 4000
 _GB = 2**30
@@ -65,7 +64,6 @@ def _quote(text: str, most: int = _SHOWN_CHARACTERS) -> None:
 
 def describe_machine() -> None:
     print("Versions")
-    _fact("lightrft-like", lightrft_like.__version__)
     _fact("python", platform.python_version())
     for package in _PACKAGES:
         version = "not installed"

@@ -16,9 +16,9 @@ from typing import Any
 
 import yaml
 
-from lightrft_like.config import Config, dotted_fields, load_config
+from lightrft_like.config import Config, load_config
 from lightrft_like.config.sweep import Range, SweepConfig
-from lightrft_like.errors import TrainingError, UserError, import_extra, suggestion
+from lightrft_like.errors import TrainingError, UserError, import_extra
 from lightrft_like.runs import files
 from lightrft_like.runs.folder import read_records
 from lightrft_like.runs.progress import messages_shown
@@ -41,10 +41,6 @@ class Sweep:
         self.settings, self.folder = config.sweep, Path(config.run.output_dir).expanduser()
         self.tree = config.run_tree()
         self.base = load_config(self.tree)
-        known = dict(dotted_fields())
-        for key in self.settings.space:
-            if key == "run.output_dir" or not any(key == name or key.startswith(f"{name}.") for name in known):
-                raise UserError(f"sweep.space: '{key}' is no setting that can be searched.{suggestion(key, known)}")
         # Optuna stores plain values only, so a choice is its JSON.
         self.choices = {
             k: [json.dumps(v) for v in own] for k, own in self.settings.space.items() if isinstance(own, list)

@@ -143,7 +143,7 @@ class Answers(Evaluator):
     def _lines(self, group: Group) -> list[Record]:
         example = group.example
         assert example is not None
-        lines = [
+        lines: list[Record] = [
             {
                 "row": group.row,
                 "sample": member,

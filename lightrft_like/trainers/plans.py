@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightrft_like.config import Config
 from lightrft_like.config.importing import import_function
+from lightrft_like.data.names import check_name
 from lightrft_like.errors import UserError
 from lightrft_like.rewards.loading import Reward, RewardLike, resolve
 
@@ -62,6 +63,9 @@ def make_plan(
     role = "eval" if command == "eval" else "train"
     if role not in given and not getattr(config.data, role):
         raise UserError(f"data.{role} is required")
+    for role in ("train", "eval", "mixed"):
+        for source in getattr(config.data, role):
+            check_name(source, role)
     tools = tools or [import_function(name, "rollout.tools") for name in config.rollout.tools]
     if environment is None and config.rollout.environment:
         environment = import_function(config.rollout.environment, "rollout.environment")
