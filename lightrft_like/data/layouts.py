@@ -1,10 +1,11 @@
 """Row -> Example. Known layouts differ in the names of their columns, so those are a table, not classes."""
 
+import random
 import re
 import string
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ _NAMES = {
     "text": (),
     "context": ("context", "input"),
     "answer": ("answer", "reward_model.ground_truth", "ground_truth", "reference", "final_answer", "solution",
-               "extra_info.reference", "target"),
+               "extra_info.reference", "target", "correct answer", "correct_answer"),
     "completion": ("completion", "output", "response"),
     "system": ("system", "system_prompt"),
     "choices": ("choices", "options", "multi_choice"),
@@ -32,7 +33,8 @@ _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     **{"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant", "observation": "tool"},
 }
-_KINDS: tuple[MediaKind, ...] = ("image", "video", "audio")
+_KINDS: dict[str, MediaKind] = {"images": "image", "videos": "video", "audios": "audio"}
+_WRONG = re.compile(r"incorrect[ _]answer[ _]\d")  # GPQA's distractors
 MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 
 
@@ -41,6 +43,7 @@ class Layouts:
     config: DataConfig
     supervised: bool
     kinds: Collection[MediaKind]  # what the model takes; to a text model, "<video>" is just text
+    seed: int = 0  # of the order of options that come without one
 
     @cached_property
     def _names(self) -> dict[str, tuple[str, ...]]:
@@ -52,6 +55,16 @@ class Layouts:
     def prompt_columns(self) -> tuple[str, ...]:
         return self._names["prompt"]
 
+    @property
+    def answer_columns(self) -> tuple[str, ...]:
+        return self._names["answer"]
+
+    @cached_property
+    def _present(self) -> Callable[[tuple[str, ...]], list[tuple[str, str]]]:
+        """The roles and names that rows with these columns may fill, in order. A file has few sets of columns."""
+        pairs = [(role, name) for role, names in self._names.items() for name in names]
+        return lru_cache(64)(lambda keys: [pair for pair in pairs if {pair[1], pair[1].partition(".")[0]} & {*keys}])
+
     def example(self, row: Row, base: Path) -> Example:
         row = {key: None if isinstance(value, float) and is_blank(value) else value for key, value in row.items()}
         lowered = {str(key).strip().lower(): value for key, value in row.items()}
@@ -61,6 +74,10 @@ class Layouts:
                 raise RowError(f"the column '{empty[0]}' is empty")
             raise RowError(f"no prompt among the columns {list(row)}; fill it in, or set data.columns.prompt")
         name, choices = "text" if "text" in found else names["prompt"], _choices(found.get("choices"))
+        if choices is None and (wrong := [str(v).strip() for k, v in lowered.items() if _WRONG.fullmatch(k) and v]):
+            if "answer" not in found:
+                raise RowError("it has incorrect answers and no correct one")
+            choices, found["answer"] = shuffled([str(found["answer"]).strip(), *wrong], 0, self.seed, found["prompt"])
         prompt = _prompt(name, found, choices, lowered.get("history") if name == "instruction" else None)
         plain = isinstance(prompt, str)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
@@ -73,7 +90,7 @@ class Layouts:
         system = found.get("system", self.config.system_prompt)
         if system and messages[0]["role"] not in ("system", "developer"):
             messages.insert(0, {"role": "system", "content": str(system)})
-        listed = {kind: parsed(found.get(f"{kind}s")) for kind in _KINDS}
+        listed = {kind: parsed(found[role]) if role in found else None for role, kind in _KINDS.items()}
         # MATH-Vision joins a problem's figures in one file, and keeps a marker for each.
         collage = {"options", "subject", "level"} <= lowered.keys() and not isinstance(listed["image"], list)
         messages, media = place_media(messages, listed, self.kinds, base, lowered.get("sampling_rate"), collage)
@@ -87,9 +104,9 @@ class Layouts:
 
     def _find(self, row: Row) -> tuple[dict[str, str], dict[str, Any]]:
         """For each role that the row fills: the name of its column, and the value."""
-        names = {}
-        for role, candidates in self._names.items():
-            if name := next((name for name in candidates if not is_blank(_cell(row, name))), None):
+        names: dict[str, str] = {}
+        for role, name in self._present(tuple(row)):
+            if role not in names and not is_blank(_cell(row, name)):
                 names[role] = name
         guessed = names.keys() - self.config.columns.keys()
         dialogue = next((name for name in _DIALOGUES if not is_blank(row.get(name))), None)
@@ -122,6 +139,16 @@ def _choices(value: Any) -> list[str] | None:
     return [str(option) for option in value] if value else None
 
 
+def shuffled(options: list[str], right: int, seed: int, question: Any) -> tuple[list[str], str]:
+    """The options, and the right one's label. A question keeps its order wherever it stands in whichever file."""
+    order = random.Random(ascii((seed, question))).sample(range(len(options)), len(options))
+    return [options[index] for index in order], f"({string.ascii_uppercase[order.index(right)]})"
+
+
+def lettered(options: list[str]) -> str:
+    return "".join(f"\n({letter}) {text}" for letter, text in zip(string.ascii_uppercase, options, strict=False))
+
+
 def _prompt(name: str, found: Row, choices: list[str] | None, history: Any) -> str | list[Message]:
     value = found["prompt"]
     if not isinstance(value, str) or MESSAGES_AS_TEXT.match(value):
@@ -135,7 +162,7 @@ def _prompt(name: str, found: Row, choices: list[str] | None, history: Any) -> s
             raise RowError("the context must be text; data.columns {context: null} ignores it")
         value = f"{value}\n{context}" if name == "instruction" else f"{context}\n\n{value}"
     if choices and name != "prompt":
-        value += "".join(f"\n({letter}) {text}" for letter, text in zip(string.ascii_uppercase, choices, strict=False))
+        value += lettered(choices)
     if not (history := parsed(history)):
         return value
     if not (isinstance(history, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history)):
