@@ -56,7 +56,9 @@ class Sizes:
         """
         attention = 4 * self.text.num_hidden_layers * self.text.hidden_size  # per pair of tokens
         prompts = sum(2 * self.body * p + attention * p * p / 2 + 2 * self.tower * patches for p, *_ in lengths)
-        responses = sum(2 * (self.body + self.head) * r + attention * r * (p + r / 2) for p, *own in lengths for r in own)
+        responses = sum(
+            2 * (self.body + self.head) * r + attention * r * (p + r / 2) for p, *own in lengths for r in own
+        )
         return prompts, responses
 
     def step(self, work: Workload, lengths: list[list[int]], patches: int) -> float:

@@ -23,7 +23,7 @@ WORK = {
     "VL-3B": Workload("grpo", "vision", 4, 128, 0.0, micro_batch=4),
     "7B": Workload("grpo", "math", 4, 128, 0.04, micro_batch=4, lora_rank=16),
 }
-PROMPT_WORDS = 256
+PROMPT_TOKENS = 256
 SLACK = 2.0  # how many times the stock model's own error in bf16 ours may be
 
 
@@ -103,7 +103,7 @@ def run_part(part: str, name: str, model: str, tiny: bool) -> dict[str, Any]:
     import shapes
 
     work = replace(WORK[name], model=model, **({"prompts": 1, "new_tokens": 8, "micro_batch": 4} if tiny else {}))
-    rows = shapes.make_rows(name, work.steps * work.prompts, PROMPT_WORDS)
+    rows = shapes.make_rows(name, work.steps * work.prompts, PROMPT_TOKENS)
     if part == "check":
         shapes.save_model(name, model, tiny)
         return check(name, work, rows)
@@ -112,8 +112,10 @@ def run_part(part: str, name: str, model: str, tiny: bool) -> dict[str, Any]:
             return time_ours(work, rows, folder)
         import peer
 
-        options = {"use_vllm": True, "vllm_mode": "colocate", "vllm_enable_sleep_mode": True} if part == "trl-vllm" else {}
-        options["model_init_kwargs"] = {"dtype": "bfloat16" if work.lora_rank and not tiny else "float32"}
+        options = (
+            {"use_vllm": True, "vllm_mode": "colocate", "vllm_enable_sleep_mode": True} if part == "trl-vllm" else {}
+        )
+        options["model_init_kwargs"] = {"dtype": "float32" if tiny else "bfloat16"}  # its fastest, and it fits
         return peer.run(work, rows, folder, **options)[-1]
 
 

@@ -25,15 +25,21 @@ def settings(work: Workload, folder: str) -> dict[str, Any]:
 
 
 def run(work: Workload, rows: list[Row], folder: str, config: Any = None) -> list[dict[str, Any]]:
-    """Each step's metrics. Online, `lengths` has each group's prompt length, and then those of its responses."""
+    """Each step's metrics; online, with the `lengths` of its samples."""
     config = config or settings(work, folder)
     if not work.online:
         return getattr(lightrft_like, work.trainer)(config, rows).metrics
     reward = {"name": "model", "path": f"{folder}/scorer"} if work.trainer == "ppo" else noise
     metrics = lightrft_like.train(config, [reward], rows).metrics
-    for record, path in zip(metrics, sorted(Path(folder, "run", "trajectories").glob("*.jsonl")), strict=True):
+    return [record | {"lengths": own} for record, own in zip(metrics, lengths_of(f"{folder}/run"), strict=True)]
+
+
+def lengths_of(run: str) -> list[list[list[int]]]:
+    """Per step and group: the prompt's length, and then those of its responses."""
+    steps = []
+    for path in sorted(Path(run, "trajectories").glob("*.jsonl")):
         groups: dict[int, list[int]] = {}
         for sample in map(json.loads, path.read_bytes().splitlines()):
             groups.setdefault(sample["group"], [len(sample["prompt_ids"])]).append(len(sample["completion_ids"]))
-        record["lengths"] = list(groups.values())
-    return metrics
+        steps.append(list(groups.values()))
+    return steps

@@ -40,7 +40,10 @@ def run(work: Workload, rows: list[Row], folder: str, **options: Any) -> list[di
     trainer.callback_handler.add_callback(clock)
     trainer.train()
     seconds = [end - start for start, end in zip(clock.times, clock.times[1:], strict=False)]
-    return [{"step_seconds": own, "completion_tokens": n} for own, n in zip(seconds, tokens or [0] * len(seconds), strict=True)]
+    return [
+        {"step_seconds": own, "completion_tokens": n}
+        for own, n in zip(seconds, tokens or [0] * len(seconds), strict=True)
+    ]
 
 
 def _grpo(work: Workload, rows: list[Row], _: str, common: dict[str, Any], tokens: list[int]) -> Any:

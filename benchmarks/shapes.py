@@ -1,15 +1,27 @@
 """Models in the shapes of Qwen2.5, with random weights and a made-up tokenizer, so that nothing is downloaded."""
 
 import random
+import string
 from typing import Any
 
 import torch
 import transformers as tf
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import pre_tokenizers
 from workloads import Row, chart
 
-_KEYS = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "vocab_size"
-TEXT = {"0.5B": (896, 4864, 24, 14, 2, 151936), "VL-3B": (2048, 11008, 36, 16, 2, 151936), "7B": (3584, 18944, 28, 28, 4, 152064)}  # fmt: skip
+_KEYS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
+TEXT = {
+    "0.5B": (896, 4864, 24, 14, 2, 151936),
+    "VL-3B": (2048, 11008, 36, 16, 2, 151936),
+    "7B": (3584, 18944, 28, 28, 4, 152064),
+}
 _VISION = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16}
 _TINY_TEXT = 64, 96, 2, 2, 1, 512
 _TINY_VISION = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "fullatt_block_indexes": [1]}
@@ -26,13 +38,11 @@ PATCHES = 36 * 36  # of a chart
 def save_model(name: str, folder: str, tiny: bool) -> None:
     text: dict[str, Any] = dict(zip(_KEYS, _TINY_TEXT if tiny else TEXT[name], strict=True))
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *_MARKS.values()]
-    words = [*special, *(f"w{index}" for index in range(text["vocab_size"] - len(special)))]
-    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "w0"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    core.add_special_tokens(special)
-    processor = tf.PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token=special[0], eos_token=special[2], chat_template=_TEMPLATE
-    )
+    words = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet())]  # without merges, a letter is a token
+    words += [f"w{index}" for index in range(text["vocab_size"] - len(words))]
+    processor = tf.Qwen2Tokenizer({word: index for index, word in enumerate(words)}, [], eos_token=special[2])
+    processor.add_tokens(special, special_tokens=True)
+    processor.chat_template = _TEMPLATE
     text |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "max_position_embeddings": 4096}
     rope = {"rope_type": "default", "rope_theta": 1e6}
     if "VL" in name:
@@ -60,8 +70,8 @@ def model_class(name: str) -> Any:
     return tf.AutoModelForImageTextToText if "VL" in name else tf.AutoModelForCausalLM
 
 
-def make_rows(name: str, count: int, words: int) -> list[Row]:
+def make_rows(name: str, count: int, tokens: int) -> list[Row]:
     rng = random.Random(0)
-    texts = (" ".join(f"w{rng.randrange(400)}" for _ in range(rng.randint(words // 2, words))) for _ in range(count))
+    texts = ("".join(rng.choices(string.ascii_letters, k=rng.randint(tokens // 2, tokens))) for _ in range(count))
     rows: list[Row] = [{"prompt": [{"role": "user", "content": text}]} for text in texts]
     return [row | {"image": chart(rng)} for row in rows] if "VL" in name else rows

@@ -68,7 +68,8 @@ def make_rows(work: Workload, gsm8k: str, pairs: str | None = None, seed: int = 
         sides = {"completion": "chosen"} if work.trainer == "sft" else {"chosen": "chosen", "rejected": "rejected"}
         whole = [row for row in _lines(pairs) if str(row["chosen"]).strip() and str(row["rejected"]).strip()]
         return [
-            {"prompt": [_turn("user", row["prompt"])]} | {k: [_turn("assistant", str(row[v]))] for k, v in sides.items()}
+            {"prompt": [_turn("user", row["prompt"])]}
+            | {k: [_turn("assistant", str(row[v]))] for k, v in sides.items()}
             for row in rng.sample(whole, count)
         ]
     if Path(gsm8k).is_file():

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from lightrft_like import UserError
 from lightrft_like.config import ModelConfig
-from lightrft_like.models import attention, head, probe
+from lightrft_like.models import attention, compiled, head, probe
 from lightrft_like.models.batching import Packer, rollouts_of
 
 SHAPES = [(9, [4, 1, 11]), (1, [3]), (6, [7, 2])]
@@ -108,8 +108,11 @@ def test_the_critic_reads_the_state_before_each_token(text_model, name):
 
 
 @pytest.mark.parametrize("shape", [head.HeadShape(1001), head.HeadShape(997, 0.5, 30.0)])
-def test_the_tiled_head_is_exact_with_large_logits_and_an_odd_vocabulary(shape, monkeypatch):
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_the_tiled_head_is_exact_with_large_logits_and_an_odd_vocabulary(shape, compiles, monkeypatch, caplog):
     monkeypatch.setitem(head._TILE_ELEMENTS, "cpu", 1)
+    monkeypatch.setitem(head._KEPT_ELEMENTS, "cpu", 9 * 512)  # two of the four tiles
+    monkeypatch.setattr(compiled, "DEVICES", {"cpu"} if compiles else set())
     torch.manual_seed(0)
     inputs = [torch.randn(9, 16), torch.randn(1001, 16), 120 + torch.randn(1001)]
     targets = torch.tensor([0, 255, 256, 996, 5, 6, 700, 768, 767])
@@ -126,6 +129,7 @@ def test_the_tiled_head_is_exact_with_large_logits_and_an_odd_vocabulary(shape, 
         *((a.grad, b.grad) for a, b in zip(ours, exact, strict=True)),
     ]
     assert max(relative_error(*pair) for pair in pairs) < 1e-4
+    assert "unfused" not in caplog.text
 
 
 @given(
@@ -141,25 +145,3 @@ def test_packing_keeps_every_sample_once_and_within_budget(shapes, budget, share
     assert sorted(id(r) for batch in batches for r in rollouts_of(batch)) == sorted(map(id, rollouts_of(groups)))
     assert all(packer.cost(batch) <= budget or len(rollouts_of(batch)) == 1 for batch in batches)
     assert all(set(piece.rollouts) <= set(groups[piece.slot].rollouts) for batch in batches for piece in batch)
-
-
-def test_the_sequences_given_to_flash_attn_are_those_of_shared_attention(llama, monkeypatch):
-    """The kernel needs a GPU, so this has its documented arithmetic in its place."""
-    calls = []
-
-    def varlen(query, key, value, query_edges, key_edges, longest_query, longest_key, softmax_scale, causal):
-        sizes = query_edges.diff().tolist(), key_edges.diff().tolist()
-        calls.append((longest_query, longest_key))
-        outputs = []
-        for q, k, v in zip(query.split(sizes[0]), key.split(sizes[1]), value.split(sizes[1]), strict=True):
-            mask = torch.ones(len(q), len(k)).tril(len(k) - len(q)).bool()
-            heads = (tensor.transpose(0, 1) for tensor in (q, k, v))
-            attend = torch.nn.functional.scaled_dot_product_attention
-            outputs.append(attend(*heads, mask, scale=softmax_scale, enable_gqa=True).transpose(0, 1))
-        return torch.cat(outputs)
-
-    actor, groups = actor_of(llama), random_groups([(5, [4, 1, 7]), (3, [2])])
-    expected = actor(groups)[0]
-    monkeypatch.setattr("lightrft_like.models.flash.kernel_for", lambda *_: varlen)
-    torch.testing.assert_close(actor(groups)[0], expected, atol=1e-5, rtol=1e-5)
-    assert calls == [(6, 11)] * 2

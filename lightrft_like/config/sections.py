@@ -185,7 +185,7 @@ class StrategyConfig(Section):
     sequence_parallel: PositiveInt = 1
     """Ulysses: this many ranks share each row of tokens."""
     max_tokens_per_batch: PositiveInt | None = None
-    """Tokens per forward pass and rank. Default: 1,536 on a CPU, 8,192 on a GPU, more for long prompts."""
+    """Tokens per forward pass and rank. Default: 1,536 on a CPU, what fits on a GPU, more for long prompts."""
     timeout_minutes: PositiveFloat = 120
     """How long a rank waits for the others."""
 

@@ -3,13 +3,12 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightrft_like.models.attention import Attend, Call, MaskRule, bias_of
+from lightrft_like.models.attention import Attend, Call, KeysAndValues, MaskRule, bias_of
 
 
 @dataclass(frozen=True)
@@ -47,34 +46,50 @@ class Cache:
 
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
         self.capacity, self.device = capacity, device
+        self._modules: list[nn.Module] = []
         self._prompts: list[list[Tensor]] = []  # per layer, keys and values: [prompts, key heads, tokens, dim]
         self._responses: list[list[Tensor]] = []  # [sequences, key heads, new tokens, dim]
 
-    def writer(self, groups: Sequence[tuple[int, Sequence[tuple[int, int]]]]) -> Callable[[Call], None]:
-        """Stores one prefill row. A group is a prompt's length, and the slots that it goes to, each with the number
-        of tokens that follow it there."""
-        lengths = [length for prompt, slots in groups for length in (prompt, *(begun for _, begun in slots))]
+    def writer(self, groups: Sequence[tuple[int | KeysAndValues, Sequence[tuple[int, int]]]]) -> Callable[[Call], None]:
+        """Stores one prefill row. A group is a prompt, and the slots that it goes to, each with the number of tokens
+        that follow it there. The prompt is given by its length in the row, or as keys and values from elsewhere."""
+        lengths = [n for first, slots in groups for n in (first, *(own for _, own in slots)) if isinstance(n, int)]
         layers = itertools.count()
 
         def write(call: Call) -> None:
             layer, pair = next(layers), (call.key.to(call.value.dtype), call.value)
             if layer == len(self._prompts):
-                size, dtypes = self.capacity, (key_dtype(call.value), call.value.dtype)
-                for stores, rows, tokens in (
-                    (self._prompts, size.prompts, size.prompt_tokens),
-                    (self._responses, size.sequences, size.new_tokens),
-                ):
-                    shapes = [(rows, tensor.shape[1], tokens, tensor.shape[3]) for tensor in pair]
-                    stores.append([call.value.new_zeros(s, dtype=d) for s, d in zip(shapes, dtypes, strict=True)])
-            for store, tensor in zip(self._prompts[layer], pair, strict=True):
+                self._add_layer(call)
+            for side, (store, tensor) in enumerate(zip(self._prompts[layer], pair, strict=True)):
                 pieces = iter(tensor[0].split(lengths, 1))
-                for length, slots in groups:
-                    prompt = next(pieces)
+                for first, slots in groups:
+                    prompt = next(pieces) if isinstance(first, int) else first[call.module][side][0]
+                    length = prompt.shape[1]
                     for slot, begun in slots:
                         store[slot, :, :length] = prompt
                         store[slot, :, length : length + begun] = next(pieces)
 
         return write
+
+    def _add_layer(self, call: Call) -> None:
+        size, sides = self.capacity, ((call.key, key_dtype(call.value)), (call.value, call.value.dtype))
+        self._modules.append(call.module)
+        for stores, rows, tokens in (
+            (self._prompts, size.prompts, size.prompt_tokens),
+            (self._responses, size.sequences, size.new_tokens),
+        ):
+            stores.append([t.new_zeros(rows, t.shape[1], tokens, t.shape[3], dtype=dtype) for t, dtype in sides])
+
+    def copy_of(self, slot: int, length: int, row: int, age: int) -> KeysAndValues | None:
+        """One sequence's keys and values, unless a layer attends twice and so cannot name them."""
+        if len(set(self._modules)) < len(self._modules):
+            return None
+
+        def join(prompts: Tensor, responses: Tensor) -> Tensor:
+            return torch.cat([prompts[slot, :, :length], responses[row, :, :age]], 1)[None]
+
+        layers = zip(self._modules, self._prompts, self._responses, strict=True)
+        return {module: (join(first[0], own[0]), join(first[1], own[1])) for module, first, own in layers}
 
     def move(self, sources: list[int], targets: list[int], tokens: int) -> None:
         """Fill the rows of finished sequences, so that those running stay contiguous."""
@@ -90,7 +105,7 @@ class Cache:
 
         size = self.capacity
         rows, own = up(extent.rows, 64, size.sequences, 4), up(extent.own, 256, size.new_tokens)
-        return Extent(rows, size.prompts, up(extent.width, 1, 2**30), size.prompt_tokens, own)
+        return Extent(rows, size.prompts, extent.width, size.prompt_tokens, own)
 
     def reader(
         self, extent: Extent, seats: Tensor, age: Tensor, length: Tensor, slot: Tensor, member: Tensor
@@ -122,7 +137,9 @@ class Cache:
             new, seat, seated = indices(heads)
             # From here on, rows and key heads are one axis, and so are prompts and key heads.
             keys, values = (store.flatten(0, 1) for store in self._responses[layer])
-            prompt_keys, prompt_values = (s.flatten(0, 1)[: extent.prompts * heads, :shared] for s in self._prompts[layer])
+            prompt_keys, prompt_values = (
+                s.flatten(0, 1)[: extent.prompts * heads, :shared] for s in self._prompts[layer]
+            )
 
             def by_row(tensor: Tensor, like: Tensor) -> Tensor:  # [1, heads, rows, dim] -> [rows * heads, dim]
                 return tensor.transpose(1, 2).reshape(-1, tensor.shape[3]).to(values.dtype).to(like.dtype)
@@ -134,12 +151,11 @@ class Cache:
             keys.flatten(0, 1).index_copy_(0, new, by_row(call.key, keys))
             values.flatten(0, 1).index_copy_(0, new, by_row(call.value, values))
             query = by_row(call.query, keys).view(rows * heads, -1, keys.shape[2])
-            with torch.autocast(device.type, enabled=False) if values.dtype != torch.float32 else nullcontext():
-                scores = [against_prompts(_scores, query, prompt_keys), _scores(query, keys[: len(query), :own])]
+            scores = [against_prompts(_scores, query, prompt_keys), _scores(query, keys[: len(query), :own])]
             sinks = None if call.sinks is None else call.sinks.view(heads, -1, 1)
             weights = call.probabilities(torch.cat(scores, 2).unflatten(0, (rows, heads)), bias(call.rule), sinks)
             before, after = weights.flatten(0, 1).split([shared, own], 2)
             output = against_prompts(torch.bmm, before, prompt_values).baddbmm_(after, values[: len(query), :own])
             return output.view(1, rows, -1, values.shape[2])
 
-        return attend
+        return torch.autocast(device.type, enabled=False)(attend) if torch.is_autocast_enabled(device.type) else attend

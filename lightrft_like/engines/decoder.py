@@ -1,6 +1,7 @@
 """Several tokens for each running sequence, with no word to the host in between."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ class Decoder:
     def __init__(self, actor: Actor, sampler: Sampler, cache: Cache, recorder: Recorder) -> None:
         self.actor, self.sampler, self.cache, self.recorder = actor, sampler, cache, recorder
         self._recorded: tuple[Extent, _State, Step] | None = None
+        self._width = 0
 
     def advance(self, samples: Sequence[Sample], places: Sequence[tuple[int, int]]) -> None:
         """A sample's index is its row in the cache. `places` has its prompt's slot, and its first token's position."""
@@ -44,7 +46,9 @@ class Decoder:
         )
         age, length, slot, member = table[:, 2:].max(0).tolist()
         extent = Extent(len(samples), slot + 1, member + 1, length, age + steps)
-        extent = self.cache.coarsened(extent) if graphed else extent
+        if graphed:
+            self._width = max(self._width, extent.width)
+            extent = self.cache.coarsened(replace(extent, width=self._width))
         state = self._state(samples, table, extent, steps, _BURST if graphed else 1)
         step: Step = partial(self._step, state, extent)
         remaining = steps

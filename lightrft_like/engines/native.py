@@ -13,6 +13,7 @@ from lightrft_like.data.types import Rollout
 from lightrft_like.engines.base import CPU_CACHE_GB, Engine, Request
 from lightrft_like.engines.graphs import Recorder
 from lightrft_like.engines.packed import packed_projections
+from lightrft_like.engines.parking import Parking
 from lightrft_like.engines.sampling import Sampler
 from lightrft_like.engines.scheduler import Scheduler, bytes_per_token, plan_capacity
 from lightrft_like.engines.stock import generate_seq2seq, generate_stock
@@ -34,6 +35,7 @@ class NativeEngine(Engine):
         self.recorder = Recorder(strategy.world.device)
         self._actor: Actor | None = None
         self._scheduler: Scheduler | None = None
+        self._parking: Parking | None = None
         self._token_bytes = self._keeping_room = 0
         self._open = self._most = 0  # samples that are unfinished, and the most that have been so at once
         self._waiting: deque[Request] = deque()
@@ -55,7 +57,7 @@ class NativeEngine(Engine):
             try:
                 yield
             finally:
-                self._actor = self._scheduler = None
+                self._actor = self._scheduler = self._parking = None
                 self._open = self._most = 0
                 self._waiting.clear()
                 self._unshared.clear()
@@ -93,8 +95,12 @@ class NativeEngine(Engine):
     def _make_scheduler(self, actor: Actor, expecting: bool) -> Scheduler:
         self._token_bytes = self._token_bytes or bytes_per_token(actor)
         tokens, rows = self._cache_bytes() // self._token_bytes, actor.backbone.packer.capped(_MAX_SEQUENCES)
+        if expecting:  # half is for episodes between their turns
+            tokens //= 2
+            self._parking = self._parking or Parking(tokens)
         capacity = plan_capacity(self._waiting, self.config.max_new_tokens, tokens, rows, self._most * expecting)
-        return Scheduler(actor, self.sampler, capacity, self.recorder, self.strategy.token_budget(0), self._keeps)
+        budget = self.strategy.token_budget(0)
+        return Scheduler(actor, self.sampler, capacity, self.recorder, budget, self._keeps, self._parking)
 
     def _can_keep(self, actor: Actor) -> bool:
         """Only the trainer's own weights can take a gradient, and not through casts that autocast made without one."""

@@ -35,7 +35,11 @@ def _weight_of(module: Any) -> Tensor | None:
     """[outputs, inputs], with a plain LoRA adapter added in."""
     adapted = hasattr(module, "lora_A") and not (module.lora_variant or any(module.lora_bias.values()))
     base = module.base_layer if adapted else module
-    if type(base) not in (nn.Linear, Conv1D) or base.weight.dtype != torch.float32 or base.weight.numel() < _MIN_WEIGHTS:
+    if (
+        type(base) not in (nn.Linear, Conv1D)
+        or base.weight.dtype != torch.float32
+        or base.weight.numel() < _MIN_WEIGHTS
+    ):
         return None
     weight = sum(map(module.get_delta_weight, module.active_adapters) if adapted else (), base.weight.detach())
     return weight.T.contiguous() if isinstance(base, Conv1D) else weight

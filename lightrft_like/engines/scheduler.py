@@ -4,15 +4,18 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from lightrft_like.data.types import Group, Prompt, Rollout, read_at_end
 from lightrft_like.engines.base import Request
 from lightrft_like.engines.cache import Cache, Capacity, key_dtype
 from lightrft_like.engines.decoder import Decoder
 from lightrft_like.engines.graphs import Recorder
+from lightrft_like.engines.parking import Parked, Parking
 from lightrft_like.engines.sampling import Sample, Sampler
 from lightrft_like.models.actor import Actor
 from lightrft_like.models.attention import Call
-from lightrft_like.models.batching import MicroBatch, fed, rollouts_of
+from lightrft_like.models.batching import fed, rollouts_of
 
 
 @dataclass
@@ -56,10 +59,11 @@ class Scheduler:
         recorder: Recorder,
         prefill_tokens: int,
         keeps: Callable[[Request], bool],
+        parking: Parking | None,
     ) -> None:
         """`keeps` says whether a request's prefill is to serve the update too."""
         self.actor, self.sampler, self.capacity = actor, sampler, capacity
-        self.prefill_tokens, self.keeps = prefill_tokens, keeps
+        self.prefill_tokens, self.keeps, self.parking = prefill_tokens, keeps, parking
         self.cache = Cache(capacity, actor.backbone.device)
         self.decoder = Decoder(actor, sampler, self.cache, recorder)
         self.residents: dict[Request, _Resident] = {}
@@ -88,24 +92,46 @@ class Scheduler:
         while room > 0 and waiting and self._fits(waiting[0]) and (slot := next(free, None)) is not None:
             admitted[slot] = waiting.popleft()
             room -= len(admitted[slot].seeds)
-        groups: dict[Prompt, Group] = {}
-        owners: dict[Rollout, tuple[int, Request]] = {}
+        fresh: dict[int, Request] = {}
+        resumed: list[tuple[int, Request, Parked]] = []
         for slot, request in admitted.items():
-            owners[rollout := read_at_end(request.begun)] = slot, request
-            if self.keeps(request):  # in a row of its own, so that its graph is no other prompt's
-                self._prefill([Group(request.prompt, [rollout])], owners, keep=True)
+            if parked := self.parking and self.parking.take(request):
+                if sum(r.length - p.length for _, r, p in resumed) > self.prefill_tokens:
+                    self._resume(resumed)
+                    resumed = []
+                resumed.append((slot, request, parked))
+            elif self.keeps(request):  # in a row of its own, so that its graph is no other prompt's
+                self._prefill({slot: request}, keep=True)
             else:
-                groups.setdefault(request.prompt, Group(request.prompt, [])).rollouts.append(rollout)
-        for batch in self.actor.backbone.packer.pack(list(groups.values()), self.prefill_tokens):
-            self._prefill(batch, owners)
+                fresh[slot] = request
+        if resumed:
+            self._resume(resumed)
+        self._prefill(fresh)
         return list(admitted.values())
 
-    def _prefill(self, batch: MicroBatch, owners: dict[Rollout, tuple[int, Request]], keep: bool = False) -> None:
-        spans = [(len(group.prompt.ids), [(owners[r][0], len(fed(r))) for r in group.rollouts]) for group in batch]
-        states, positions = self.actor.backbone.prefill(batch, self.cache.writer(spans), keep)
+    def _prefill(self, requests: dict[int, Request], keep: bool = False) -> None:
+        groups: dict[Prompt, Group] = {}
+        slots: dict[Rollout, int] = {}
+        for slot, request in requests.items():
+            slots[rollout := read_at_end(request.begun)] = slot
+            groups.setdefault(request.prompt, Group(request.prompt, [])).rollouts.append(rollout)
+        for batch in self.actor.backbone.packer.pack(list(groups.values()), self.prefill_tokens):
+            spans = [(len(group.prompt.ids), [(slots[r], len(fed(r))) for r in group.rollouts]) for group in batch]
+            states, positions = self.actor.backbone.prefill(batch, self.cache.writer(spans), keep)
+            self._settle({slots[r]: requests[slots[r]] for r in rollouts_of(batch)}, states, positions)
+
+    def _resume(self, turns: list[tuple[int, Request, Parked]]) -> None:
+        pieces = [
+            (parked.cached, list(request.begun[len(parked.ids) :]), parked.position) for _, request, parked in turns
+        ]
+        writer = self.cache.writer([(p.cached, [(slot, request.length - p.length)]) for slot, request, p in turns])
+        states = self.actor.backbone.resume(pieces, writer)
+        self._settle({slot: request for slot, request, _ in turns}, states, [at + len(ids) for _, ids, at in pieces])
+
+    def _settle(self, requests: dict[int, Request], states: Tensor, positions: list[int]) -> None:
+        """Draw the first tokens. `states` has a row for each request."""
         rows: list[tuple[int, Sample]] = []
-        for row, (rollout, position) in enumerate(zip(rollouts_of(batch), positions, strict=True)):
-            slot, request = owners[rollout]
+        for row, ((slot, request), position) in enumerate(zip(requests.items(), positions, strict=True)):
             samples = [Sample(request, member) for member in range(len(request.seeds))]
             self.residents[request] = _Resident(slot, samples, position)
             rows += [(row, sample) for sample in samples]
@@ -113,7 +139,17 @@ class Scheduler:
         for start in range(0, len(rows), self.capacity.sequences):
             own = rows[start : start + self.capacity.sequences]
             self.sampler.extend([sample for _, sample in own], logits[[row for row, _ in own]])
-        self.ready += [sample for _, sample in rows if not sample.finish_reason]
+        for _, sample in rows:
+            if sample.finish_reason:
+                self._park(sample, 0)
+            else:
+                self.ready.append(sample)
+
+    def _park(self, sample: Sample, row: int) -> None:
+        """A sample's last token has not been through the model."""
+        request, resident, ids = sample.request, self.residents[sample.request], sample.ids[:-1]
+        if self.parking and (cached := self.cache.copy_of(resident.slot, request.length, row, len(ids))):
+            self.parking.add(Parked(request.prompt, [*request.begun, *ids], cached, resident.position + len(ids)))
 
     def _fits(self, request: Request) -> bool:
         """One that was submitted after the cache was sized may have to wait for the next cache."""
@@ -122,6 +158,8 @@ class Scheduler:
     def _retire(self) -> list[Request]:
         ended = [row for row, sample in enumerate(self.running) if sample.finish_reason]
         requests = [self.running[row].request for row in ended]
+        for row in ended:
+            self._park(self.running[row], row)
         count = len(self.running) - len(ended)
         holes = [row for row in ended if row < count]
         movers = [row for row in range(count, len(self.running)) if not self.running[row].finish_reason]

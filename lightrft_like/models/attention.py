@@ -122,8 +122,8 @@ class Segments:
 
         def join(side: int, row: Tensor) -> Tensor:
             pieces = []
-            for own, piece in zip(self.earlier, row.split(lengths, 2), strict=True):
-                pieces += [own[call.module][side][:, :, :-1], piece] if own else [piece]
+            for own, skip, piece in zip(self.earlier, absent, row.split(lengths, 2), strict=True):
+                pieces += [own[call.module][side][:, :, :skip], piece] if own else [piece]
             return torch.cat(pieces, 2)
 
         return join(0, call.key), join(1, call.value)

@@ -1,6 +1,7 @@
 """A stock model up to its output layer, run on groups of samples."""
 
-from collections.abc import Callable, Hashable, Iterator
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -39,8 +40,9 @@ class Backbone(nn.Module):
         self._stock_attention = self.text_config._attn_implementation
         self.fixed_towers: dict[str, nn.Module] = {}  # those whose outputs can be reused
         self.trunk: tuple[nn.Module, ...] = ()  # the frozen layers below those that train
-        # Prefills with their graphs, which stand for the prompts in the next update. They are void once a weight changes.
+        # Prefills with their graphs, which stand for the prompts in the next update. A change of weights voids them.
         self.prefills: dict[Hashable, tuple[media.Inputs | None, KeysAndValues]] = {}
+        self.token_bytes = 0  # of activations in a training pass; measured on a GPU only
         self._recomputes = False
 
     @property
@@ -121,6 +123,9 @@ class Backbone(nn.Module):
         if not self.layers:
             raise UserError("model.gradient_checkpointing: this architecture does not support it")
         self._recomputes = True
+        # Each layer's input stays, and one layer is whole at a time, beside its gradients.
+        inputs = 4 * self.model.get_input_embeddings().weight.shape[1] * len(self.layers)
+        self.token_bytes = min(self.token_bytes, inputs + 3 * self.token_bytes // len(self.layers))
         for layer in self.layers:
             layer.forward = partial(_checkpointed, layer.forward)
 
@@ -171,30 +176,43 @@ class Backbone(nn.Module):
 
         With `keep`, the batch is one bare prompt, and the pass joins `prefills`.
         """
-        layout, seen = Layout.of(batch, shared=True), KeysAndValues()
+        layout, calls = Layout.of(batch, shared=True), list[Call]()
 
         def observe(call: Call) -> None:
             if keep:
-                seen[call.module] = call.key, call.value
+                calls.append(call)
             with torch.no_grad():
                 observer(call)
 
         with torch.set_grad_enabled(keep):
             recorded = [self._record(group.prompt) for group in batch]
             states, _ = self._run(self._inputs(layout, recorded, observer=observe))
-        if keep:
+        seen = {call.module: (call.key, call.value) for call in calls}
+        if keep and len(seen) == len(calls):  # a layer that runs twice could not tell its two visits apart
             self.prefills[_key(batch[0].prompt)] = recorded[0], seen
         starts = [media.next_position(own, len(group.prompt.ids)) for own, group in zip(recorded, batch, strict=True)]
         return states[layout.predictors], [
             at + len(fed(r)) for at, g in zip(starts, batch, strict=True) for r in g.rollouts
         ]
 
+    def resume(
+        self, pieces: Sequence[tuple[KeysAndValues, list[int], int]], observer: Callable[[Call], None]
+    ) -> Tensor:
+        """The last state of each sequence, given its keys and values, its new ids and the first one's position."""
+        lengths = [len(ids) for _, ids, _ in pieces]
+        known = [next(iter(cached.values()))[0].shape[2] for cached, *_ in pieces]
+        groups = [[before + 1, *[new - 1] * (new > 1)] for before, new in zip(known, lengths, strict=True)]
+        attend = Segments(groups, [None] * len(groups), [cached for cached, *_ in pieces], observer).__call__
+        row = [(token, first + index) for _, ids, first in pieces for index, token in enumerate(ids)]
+        ids, positions = torch.tensor(row, device=self.device).T
+        return self.decode(ids, positions, attend)[[end - 1 for end in itertools.accumulate(lengths)]]
+
     @property
     def can_keep_prefills(self) -> bool:
         return not (self.sequence or self.trunk or self._recomputes or self.packer.switch_length)
 
     def decode(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """One token of each running sequence, side by side in one row."""
+        """Tokens that follow what is cached, side by side in one row."""
         return self._run({"input_ids": ids[None], "position_ids": positions[None], "attend": attend})[0]
 
     def _record(self, prompt: Prompt, room: int = 0) -> media.Inputs | None:

@@ -37,7 +37,9 @@ class BlockAttention(torch.autograd.Function):
         output = result.transpose(1, 2)
         totals = query.new_full(query.shape[:3], -torch.inf, dtype=torch.float32)
         for rows, columns, causal in blocks:
-            part, total = _forward(query[:, :, rows], key[:, :, columns], value[:, :, columns], 0.0, causal, scale=scale)
+            part, total = _forward(
+                query[:, :, rows], key[:, :, columns], value[:, :, columns], 0.0, causal, scale=scale
+            )
             if causal:  # the first block of these queries
                 output[:, :, rows], totals[:, :, rows] = part, total
             else:

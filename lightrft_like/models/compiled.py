@@ -1,4 +1,4 @@
-"""Runs of element-wise work as single kernels on a GPU. On a CPU a tile stays in the cache, and compiling gains little."""
+"""Element-wise work as single kernels on a GPU. On a CPU a tile stays in the cache, and compiling gains little."""
 
 import functools
 import logging

@@ -50,8 +50,8 @@ def _is_gated(module: Any) -> bool:
     if {name.partition(".")[0] for name, _ in module.named_parameters()} != set(_GATED):
         return False
     with ExitStack() as stack:
-        for name, stand_in in zip(_GATED, (torch.neg, torch.clone, partial(torch.flip, dims=[-1])), strict=True):
-            stack.enter_context(forward_replaced(getattr(module, name), stand_in))
+        for name, factor in zip(_GATED, (-1, 2, 3), strict=True):
+            stack.enter_context(forward_replaced(getattr(module, name), partial(torch.mul, other=factor)))
         return _agree(module(_trial(8)), _gated(module, _trial(8)))
 
 
@@ -67,7 +67,9 @@ def _norm(module: Any, epsilon: float, states: Tensor, *others: Any, **named: An
 
 
 def _inverse_rms(states: Tensor, epsilon: float) -> Tensor:
-    return torch.linalg.vector_norm(states, dim=-1, keepdim=True).square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
+    return (
+        torch.linalg.vector_norm(states, dim=-1, keepdim=True).square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
+    )
 
 
 class _Norm(torch.autograd.Function):

@@ -20,7 +20,7 @@ from lightrft_like.models.backbone import Backbone, Path
 from lightrft_like.models.fused import fuse
 from lightrft_like.models.head import HeadShape
 from lightrft_like.models.lora import add_adapter
-from lightrft_like.models.probe import choose_path, measure_head
+from lightrft_like.models.probe import choose_path, measure_head, measure_token_bytes
 from lightrft_like.models.scalar import ScalarModel, stored_head
 from lightrft_like.models.seq2seq import Seq2SeqBackbone
 
@@ -32,6 +32,7 @@ class ModelLoader:
         """`samples` are prompts with media, for the probe."""
         self.config, self.pretrained, self.samples, self.world = config, pretrained, samples, world
         self._findings: dict[str, tuple[HeadShape, Path]] = {}  # by path
+        self._token_bytes: dict[str, int] = {}
 
     def actor(self, dtype: torch.dtype = torch.float32) -> Actor:
         """In fp32. `dtype` is what quantised layers compute in."""
@@ -77,6 +78,11 @@ class ModelLoader:
             backbone.freeze_towers()
         if config.train_layers:
             backbone.freeze_trunk(config.train_layers)
+        if world.device.type == "cuda":
+            if pretrained.path not in self._token_bytes:
+                with _all_cores(world):
+                    self._token_bytes[pretrained.path] = world.on_main(lambda: measure_token_bytes(backbone))
+            backbone.token_bytes = self._token_bytes[pretrained.path]
         if config.gradient_checkpointing:
             backbone.checkpoint_layers()
         return Actor(backbone, shape)

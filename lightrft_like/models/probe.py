@@ -19,6 +19,7 @@ from lightrft_like.models.hooks import attribute_set, forward_replaced
 
 _TOLERANCE = 1e-3  # on log-probs in fp32, where round-off stays below 1e-4
 _BUDGET = 8192
+_MEASURED_TOKENS = 64
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
@@ -64,6 +65,21 @@ def choose_path(actor: Actor, wanted: str, tokens: Sequence[int], prompts: Seque
         if _mismatch(actor, "padded", groups, expected) and (failure := _mismatch(actor, "single", groups, expected)):
             raise UserError(f"model.path: this architecture is not supported on the plain path: {failure}")
     return f"the plain {backbone.path} path, because {obstacle}"
+
+
+@torch.enable_grad()
+def measure_token_bytes(backbone: Backbone) -> int:
+    """What a token leaves in memory for the backward pass. This is in fp32, which bounds it in bf16."""
+    weights, saved = {p.untyped_storage().data_ptr() for p in backbone.parameters()}, {}
+
+    def note(tensor: Tensor) -> Tensor:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    rollout = Rollout([0] * _MEASURED_TOKENS, torch.ones(_MEASURED_TOKENS, dtype=torch.bool))
+    with torch.autograd.graph.saved_tensors_hooks(note, Tensor.detach):
+        backbone([Group(Prompt([0]), [rollout])])
+    return sum(size for address, size in saved.items() if address not in weights) // _MEASURED_TOKENS
 
 
 def media_samples(encoder: Encoder) -> list[Prompt]:

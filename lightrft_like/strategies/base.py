@@ -1,7 +1,9 @@
 """The seam between the trainers and the ways of running a model on many ranks."""
 
+import logging
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -12,9 +14,13 @@ from torch.distributed.tensor import DTensor
 from lightrft_like.config import OptimConfig, StrategyConfig
 from lightrft_like.distributed import SequenceGroup, World
 from lightrft_like.strategies import optimizers
-from lightrft_like.strategies.placement import local_of, part_of
+from lightrft_like.strategies.placement import local_of, memory_of, part_of
 
+log = logging.getLogger(__name__)
 State = dict[str, Any]
+_FEWEST_TOKENS, _MOST_TOKENS = 1024, 16384  # beyond the second, products gain nothing and ranks balance worse
+_HEAD_BYTES = 4 * 2**30  # its kept tiles, and the one at work
+_USABLE = 0.9
 
 
 def stored_name(name: str) -> str:
@@ -28,6 +34,7 @@ class Strategy(ABC):
     def __init__(self, config: StrategyConfig, world: World, dtype: torch.dtype) -> None:
         self.config, self.world, self.dtype = config, world, dtype
         self.sequence = SequenceGroup.of_neighbours(config.sequence_parallel) if config.sequence_parallel > 1 else None
+        self._tokens = 8192 if world.device.type == "cuda" else 1536
 
     @property
     @abstractmethod
@@ -40,8 +47,15 @@ class Strategy(ABC):
     def token_budget(self, longest_prompt: int) -> int:
         """Tokens per row. The default leaves room for responses after any prompt, or none would be shared."""
         ranks = self.config.sequence_parallel
-        default = (8192 if self.world.device.type == "cuda" else 1536) * ranks
+        default = self._tokens * ranks
         return (self.config.max_tokens_per_batch or 0) * ranks or max(default, longest_prompt + default // 2)
+
+    def size_passes(self, learners: Iterable["Learner"]) -> None:
+        """On a GPU, fit the default budget to the memory that the models have left. All ranks call it together."""
+        if self.world.device.type == "cuda" and not self.config.max_tokens_per_batch:
+            free = memory_of(self.world.device)[0]
+            self._tokens = min(self.world.gather(min(learner.tokens_within(free) for learner in learners)))
+            log.info("A pass takes up to %d tokens, as the free memory allows.", self._tokens)
 
     @abstractmethod
     def learner(self, module: nn.Module, optim: OptimConfig) -> "Learner":
@@ -92,6 +106,15 @@ class Learner(Runner, ABC):
         self.config = config
         self.parameters = {stored_name(name): p for name, p in module.named_parameters() if p.requires_grad}
         self.portable = config.optimizer == "adamw"
+
+    def tokens_within(self, free: int) -> int:
+        """A power of two, so that small changes in `free` do not change a run's rounding."""
+        backbone, trained = self.module.backbone, sum(weight.numel() for weight in self.local_weights())
+        # Beside gradients, a pass holds autocast's copy of the weights, or else the gathered embeddings and head.
+        table = backbone.text_config.vocab_size * backbone.text_config.hidden_size
+        fixed = 4 * trained + (12 * table if self.strategy.lockstep else 2 * trained) + _HEAD_BYTES
+        tokens = int(_USABLE * (free - fixed)) // max(1, backbone.token_bytes)
+        return 2 ** int(math.log2(min(max(tokens, _FEWEST_TOKENS), _MOST_TOKENS)))
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()

@@ -94,6 +94,7 @@ class Loop:
             self.trainer.load(ModelLoader(job.config.model, job.pretrained, self.survey.samples, self.world))
             if decay := job.config.optim.ema_decay:
                 self.trainer.averages["ema"] = MovingAverage(self.trainer.learners["actor"], decay)
+            job.strategy.size_passes(self.trainer.learners.values())
         if checkpoint:
             log.info("Resuming from %s.", checkpoint)
             self.checkpoints.load(checkpoint, self._parts())
