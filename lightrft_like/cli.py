@@ -50,10 +50,10 @@ def _chat(given: argparse.Namespace, flags: Flags) -> None:
 
 def _doctor(given: argparse.Namespace, flags: Flags) -> None:
     plan = None
-    if given.config or flags or given.trainer or given.ranks:
+    if given.config or flags or given.trainer or given.ranks or given.prompts is not None:
         config = load_config(given.config or {}, flags)
         plan = make_plan(given.trainer or likely_command(config), config)
-    _tool("doctor")(plan, not given.trainer, given.ranks, given.prompts)
+    _tool("doctor")(plan, not given.trainer, given.ranks, 4 if given.prompts is None else given.prompts)
 
 
 def _sweep(given: argparse.Namespace, flags: Flags) -> None:
@@ -132,7 +132,7 @@ def _parser() -> argparse.ArgumentParser:
     doctor = commands.choices["doctor"]
     doctor.add_argument("--command", dest="trainer", choices=TRAINERS, help="default: told by the settings and data")
     doctor.add_argument("--ranks", type=_count, metavar="N", help="for the memory estimate; default: the GPUs here")
-    doctor.add_argument("--prompts", type=_count, metavar="N", default=4, help="to sample from; 0 loads no weights")
+    doctor.add_argument("--prompts", type=_count, metavar="N", help="to sample from (default: 4); 0 loads no weights")
     report = commands.add_parser("report", help="write one page of curves and samples for one or several runs")
     report.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run's folder")
     report.add_argument("--output", type=Path, metavar="FILE", help="where the page goes")

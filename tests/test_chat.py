@@ -1,6 +1,7 @@
 """`chat`, with piped input."""
 
 import io
+import os
 import sys
 
 import pytest
@@ -21,7 +22,7 @@ from lightrft_like.tools.terminal import printable
 @pytest.fixture
 def chat(monkeypatch, capsys):
     def talk(text, *flags, tokens=5):
-        monkeypatch.setattr(sys, "stdin", io.StringIO(text))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(os.fsencode(text)), "utf-8", newline="\n"))
         status = main(["chat", "--rollout.max_new_tokens", str(tokens), *map(str, flags), "--model.precision=fp32"])
         return status, *capsys.readouterr()
 
@@ -49,19 +50,19 @@ def test_a_run_answers_with_its_system_prompt_and_remembers_until_it_is_reset(ll
 
     expected = [first := reply("one"), reply("one", first, "two\nlines"), reply("/two")]
     for name in (tmp_path, folder):
-        status, out, _ = chat("one\r\n\ntwo\\\nlines\n/reset\n//two\n/quit\nunheard\n", name)
+        status, out, _ = chat("\ufeffone\r\n\ntwo\\\r\nlines\n/reset\n//two\n/quit\nunheard\n", name)
         assert (status, out) == (0, printable("\n".join(expected) + "\n"))
 
 
-def test_media_stays_in_the_conversation(media_model, tmp_path, chat, prompts):
+@pytest.mark.parametrize(("family", "kind"), [("qwen2.5-omni", "audio"), ("qwen2.5-vl", "video")])
+def test_media_stays_in_the_conversation(media_model, tmp_path, chat, prompts, family, kind):
     tiny_media.make_media("image", 0).save(tmp_path / "a picture.png")
-    write_tone(tmp_path / "a.wav", 16000)
-    write_clip(tmp_path / "a.mp4")
-    text = f"/image '{tmp_path}/a picture.png'\nthis?\n/audio {tmp_path}/a.wav\n/video {tmp_path}/a.mp4\n<|AUDIO|>\n"
-    status, _, err = chat(text, media_model("qwen2.5-omni"), "--data.media.video_max_pixels=256", tokens=2)
+    clip = write_tone(tmp_path / "a.wav", 16000) if kind == "audio" else write_clip(tmp_path / "a.mp4")
+    text = f"/image '{tmp_path}/a picture.png'\nthis?\n/{kind} {clip}\nand <|image_pad|>?\n"
+    status, _, err = chat(text, media_model(family), tokens=2)
     assert status == 0, err
     counts = [{kind: len(items) for kind, items in prompt.decoded.items()} for prompt in prompts]
-    assert counts == [{"image": 1}, {"image": 1, "audio": 1, "video": 1}]
+    assert counts == [{"image": 1}, {"image": 1, kind: 1}]
     assert torch.equal(prompts[0].media["pixel_values"], prompts[1].media["pixel_values"])
 
 
@@ -79,6 +80,7 @@ def test_control_characters_do_not_reach_the_terminal(tmp_path, chat):
     [
         ("/image a.png\n", (), "message 1: the model"),
         ("hi\n/imag a.png\n", (), "message 2: unknown command '/imag'"),
+        ("caf\udce9\n", (), "not UTF-8"),
         ("x" * 600, (), "no room in the model's context"),
         ("", ("--rollout.group_size", "2"), "no effect in `chat`"),
         ("", ("another",), "unexpected argument"),

@@ -79,6 +79,13 @@ def test_editing_the_stored_configuration_is_noticed_and_its_preset_can_be_repla
     assert "run.seed: was 0, is now 1" in capsys.readouterr().err
 
 
+def test_report_writes_the_page_that_is_asked_for(project, capsys):
+    assert main(["train", "--config", "run.yaml"]) == 0
+    assert main(["report", "out", "--output", "page.html"]) == 0
+    assert capsys.readouterr().out == "page.html\n" and "<html" in Path("page.html").read_text()
+    assert main(["report", "out", "gone"]) == 2
+
+
 def test_a_repeated_key_is_refused(project, capsys):
     Path("run.yaml").write_text(Path("run.yaml").read_text() + "optim: {weight_decay: 0.1}\n")
     assert main(["train", "--config", "run.yaml"]) == 2

@@ -76,6 +76,7 @@ def test_a_job_for_other_hardware_is_still_checked(doctor, text_model):
             ["as `sft`", "trained on: | yes<|end|>", "trained tokens least 4"],
         ),
         ("", PAIRS, ["as `reward`", "| yes<|end|>", "| no<|end|>", "{'preference': 1.0}"]),
+        ("--data.judge true", PAIRS, ["as `sft`", "10 rows", "trained on: | <answer>Response 1 is better"]),
         ("--command dpo", PAIRS, ["trained on: | no<|end|>", "reference a second model"]),
         ("--ilql.gamma 0.9", SCORED, ["as `ilql`", "data.train: 4 rows"]),
     ],

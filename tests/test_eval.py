@@ -3,6 +3,8 @@
 import csv
 import itertools
 import json
+import os
+import shutil
 from collections import Counter
 from pathlib import Path
 from statistics import fmean
@@ -21,6 +23,7 @@ import lightrft_like
 from lightrft_like import UserError
 from lightrft_like.algorithms.accuracy import pass_at, share_interval
 from lightrft_like.cli import main
+from lightrft_like.config.inference import load_inference
 from lightrft_like.rewards import get, grading
 from lightrft_like.trainers import evaluation
 
@@ -142,6 +145,23 @@ def test_a_graded_reward_has_an_accuracy_only_with_a_threshold(llama, tmp_path):
     assert sorted(path.name for path in (tmp_path / "eval").iterdir()) == ["data", "data-2"]
 
 
+def test_an_environments_reward_decides(llama, tmp_path):
+    settings = {"rollout__environment": "launch:Hallway", "rollout__max_turn_tokens": 3, "rollout__group_size": 2}
+    summary, lines = evaluated(llama, tmp_path, ["a", "b"], eval__threshold=0.85, **settings)
+    earned = [sum(len(set(t["content"])) / 10 for t in line["turns"] if t["role"] == "assistant") for line in lines]
+    assert summary["graded_by"] == "environment" and summary["accuracy"] == fmean(value >= 0.85 for value in earned)
+
+
+def test_an_adapter_and_a_result_of_ilql_answer_as_in_their_runs(run, llama, tmp_path):
+    options = {"rollout__max_new_tokens": 5, "data__system_prompt": "Be brief."}
+    merged = evaluated(run.model_dir, tmp_path, ROWS, **options)[1]
+    assert evaluated(llama, tmp_path, ROWS, model__adapter=str(run.output_dir / "adapter"), **options)[1] == merged
+    settings = settings_for(llama, tmp_path / "ilql", True, ilql__guidance=50, rollout__max_new_tokens=5)
+    guided = lightrft_like.ilql(settings, launch.SCORED, ROWS, [low_ids])
+    summary, _ = evaluated(guided.output_dir, tmp_path, ROWS, [low_ids], rollout__max_new_tokens=5)
+    assert summary["reward"] == pytest.approx(guided.metrics[-1]["eval/reward"])
+
+
 def _on_ranks(ranks, model, data, folder, *flags):
     flags = ("--model.path", model, "--data.eval", data, "--run.output_dir", folder, *flags)
     process = launch.start(ranks, "-m", "lightrft_like", "eval", "--model.precision", "fp32", *flags)
@@ -206,10 +226,9 @@ def test_each_benchmark_is_asked_and_graded_in_its_own_way(media_model, tmp_path
     ]
     rows, model = [row for row, *_ in cases], media_model("qwen2.5-omni")
     summary, lines = evaluated(model, tmp_path, rows, rollout__max_new_tokens=1)
-    assert summary["questions"] == len(cases)
+    assert summary["questions"] == len(cases) and f"{lines[-1]['reference']} so" in lines[-1]["prompt"]
     for (row, words, reply), line in zip(cases, lines, strict=True):
         assert words in line["prompt"]
-        assert f"{line['reference']} so" in line["prompt"] if reply is None else True
         reply = reply or line["reference"]
         assert get("accuracy")([reply, "\\boxed{9}"], [line["reference"]] * 2, [row.get("choices")] * 2) == [1, 0]
 
@@ -228,9 +247,20 @@ def test_a_runs_configuration_evaluates_its_result_and_leaves_the_run_alone(run,
     assert main(["eval", "--config", str(own)]) == 2
     assert "say which model you mean" in capsys.readouterr().err
     several = lightrft_like.evaluate(stored, overrides={"rollout.group_size": 2}).summary
-    assert several["config"]["rollout"]["temperature"] == 0.9
+    assert several["config"]["rollout.temperature"] == 0.9
     assert contents() == before
     assert lightrft_like.train(own).metrics == run.metrics
+
+
+def test_a_result_that_is_stale_or_lacks_its_system_prompt_is_pointed_out(run, tmp_path):
+    shutil.copytree(run.output_dir, folder := tmp_path / "run")
+    assert not load_inference("eval", folder / "config.yaml").warnings
+    os.utime(folder / "model", (0, 0))
+    stale, bare = load_inference("eval", {"model": {"path": folder}}).warnings
+    assert "checkpoint that is newer" in stale and "system prompt" in bare
+    shutil.rmtree(folder / "model")
+    with pytest.raises(UserError, match="has no result yet"):
+        load_inference("eval", folder / "config.yaml")
 
 
 @pytest.mark.parametrize(
@@ -256,9 +286,9 @@ def test_mistakes_are_named_and_nothing_is_written(llama, tmp_path, monkeypatch,
 def test_several_sources_are_also_summed_up_one_by_one(guesser, tmp_path, capsys):
     sources = [write_rows(tmp_path / f"{name}.jsonl", QUESTIONS[:count]) for name, count in (("a", 2), ("b", 3))]
     flags = ["--data.eval", json.dumps(sources), "--run.output_dir", str(tmp_path), "--rollout.max_new_tokens", "1"]
-    assert main(["eval", "--model.path", guesser, *flags]) == 0
+    assert main(["eval", "--model.path", guesser, *flags, "--data.max_eval_rows", "2"]) == 0
     shown = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert [words[1] for words in shown if words[:1] == ["questions"]] == ["5", "2", "3"]
+    assert [words[1] for words in shown if words[:1] == ["questions"]] == ["4", "2", "2"]
     assert sum(words[:1] == ["accuracy"] and "interval" in words for words in shown) == 3
 
 
@@ -276,6 +306,16 @@ def test_a_scalar_models_pair_accuracy(llama, tmp_path):
     assert (summary["accuracy"], summary["ties"], summary["equal_scores"]) == ((1.5 + (a > b)) / 4, 1, 1)
     with pytest.raises(UserError, match=r"rollout\.group_size has no effect on a scalar"):
         evaluated(trained.model_dir, tmp_path, rows, rollout__group_size=2)
+
+
+@pytest.mark.full
+def test_a_scalar_model_with_several_heads_on_more_ranks_than_pairs(llama, tmp_path):
+    rows = [PAIRS[0] | {"tone_label": "B"}, PAIRS[1] | {"tone_label": "A"}]
+    trained = lightrft_like.reward(
+        settings_for(llama, tmp_path / "run", True, reward_model__heads=["preference", "tone"]), rows, rows
+    )
+    summary, lines = _on_ranks(3, trained.model_dir, write_rows(tmp_path / "pairs.jsonl", rows), tmp_path)
+    assert len(lines) == 2 and summary["accuracy/tone"] == trained.metrics[-1]["eval/accuracy/tone"]
 
 
 def test_a_judge_that_always_takes_the_first_side_is_right_half_of_the_time(llama, tmp_path):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -94,9 +95,12 @@ def load_inference(command: str, source: ConfigLike, overrides: Mapping[str, Any
     given = load(EvalConfig, tree if isinstance(source, Config) else source, flags)
     config = given.model_copy(update={"model": given.model.model_copy(update={"path": _weights(given.model.path)})})
     config.refuse_changed(unused_by(command), f"in `{command}`")
-    run = None if trained or config.data.system_prompt else run_of(config.model.path)
-    if run and load_config(run / "config.yaml").data.system_prompt:
-        warnings.append(f"The model was trained with a system prompt, which --config {run}/config.yaml would add.")
+    if run := run_of(config.model.path):
+        written = Path(config.model.path).expanduser().stat().st_mtime
+        if any(checkpoint.stat().st_mtime > written for checkpoint in run.glob("checkpoints/step-*")):
+            warnings.append(f"'{run}' has a checkpoint that is newer than this model; `lightrft-like export` gives it.")
+        if not (trained or config.data.system_prompt) and load_config(run / "config.yaml").data.system_prompt:
+            warnings.append(f"The model was trained with a system prompt, which --config {run}/config.yaml would add.")
     return Inference(config.model_copy(update={"rollout": _sampling(config, trained)}), trained is not None, warnings)
 
 
@@ -133,13 +137,17 @@ def _inherited(command: str, trained: Config, other_model: bool) -> dict[str, An
     if command == "eval" and (trained.rewards or trained.rollout.environment):
         changed.setdefault("rollout", {})["max_new_tokens"] = trained.rollout.max_new_tokens
     left = (*_OF_TRAINING, *_IN_RESULT * other_model, *("rollout.max_new_tokens",) * (command == "chat"))
+    return {key: value for key, value in used_settings(command, changed).items() if key not in left}
+
+
+def used_settings(command: str, tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Those in the tree that the command uses, by their dotted keys."""
     values = {}
-    for key, _ in dotted_fields():
-        value: Any = changed
-        for name in key.split("."):
-            value = value.get(name) if value else None
-        if value is not None and key.startswith(USED_BY[command]) and key not in left:
-            values[key] = value
+    for key, _ in dotted_fields(EvalConfig):
+        *sections, name = key.split(".")
+        owner = reduce(lambda parent, child: parent.get(child, {}), sections, tree)
+        if name in owner and key.startswith(USED_BY[command]):
+            values[key] = owner[name]
     return values
 
 

@@ -74,7 +74,8 @@ class Layouts:
                 raise RowError(f"the column '{empty[0]}' is empty")
             raise RowError(f"no prompt among the columns {list(row)}; fill it in, or set data.columns.prompt")
         name, choices = "text" if "text" in found else names["prompt"], _choices(found.get("choices"))
-        if choices is None and (wrong := [str(v).strip() for k, v in lowered.items() if _WRONG.fullmatch(k) and v]):
+        wrong = [str(text).strip() for key, text in lowered.items() if _WRONG.fullmatch(key) and not is_blank(text)]
+        if wrong and choices is None:
             if "answer" not in found:
                 raise RowError("it has incorrect answers and no correct one")
             choices, found["answer"] = shuffled([str(found["answer"]).strip(), *wrong], 0, self.seed, found["prompt"])

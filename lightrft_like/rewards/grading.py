@@ -14,7 +14,7 @@ Kind = Literal["choice", "math", "text"]
 
 def kind_of(reference: Any, choices: Sequence[Any] | None) -> Kind:
     texts = references_of(reference)
-    if choices or all(re.fullmatch(r"\(?[A-J]\)?", text) for text in texts):
+    if choices or (texts and all(re.fullmatch(r"\(?[A-J]\)?", text) for text in texts)):
         return "choice"
     return "math" if any(re.search(r"[\d\\^=+]", text) for text in texts) else "text"
 

@@ -111,16 +111,20 @@ class Chat:
             self.messages, self.media = [*messages, encoder.message("assistant", encoder.inert(said))], example.media
 
 
+def _line(prompt: str) -> str:
+    try:
+        return input(prompt).encode().decode("utf-8-sig").removesuffix("\r")
+    except UnicodeError:
+        raise UserError("the input is not UTF-8 text") from None
+
+
 def _messages(typed: bool) -> Iterator[str]:
     with suppress(EOFError):
-        while True:
-            line = input("> " * typed)
+        while (line := _line("> " * typed)).strip() not in ("/quit", "/exit"):
             while line.endswith("\\"):
-                line = f"{line[:-1]}\n{input('. ' * typed)}"
-            if line.strip() in ("/quit", "/exit"):
-                return
+                line = f"{line[:-1]}\n{_line('. ' * typed)}"
             if line.strip():
-                yield line.removeprefix("\N{BYTE ORDER MARK}").removesuffix("\r").encode(errors="replace").decode()
+                yield line
 
 
 def chat(inference: Inference) -> None:

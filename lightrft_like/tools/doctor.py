@@ -1,6 +1,5 @@
 """`lightrft-like doctor`: what is installed, and how a job would start. It writes nothing."""
 
-import logging
 import os
 import platform
 import random
@@ -12,6 +11,7 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 from statistics import fmean
+from typing import get_args
 
 import numpy as np
 import torch
@@ -21,10 +21,12 @@ from lightrft_like.config import Config, StrategyConfig, load_config
 from lightrft_like.config.inference import run_of
 from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.feed import batches_of
+from lightrft_like.data.layouts import Layouts
 from lightrft_like.data.pair_formats import PairTable
+from lightrft_like.data.recorded import is_recorded
 from lightrft_like.data.sources import open_source
 from lightrft_like.data.survey import Survey, survey
-from lightrft_like.data.types import Group, Rollout
+from lightrft_like.data.types import Group, MediaKind, Rollout, RowError
 from lightrft_like.distributed import World
 from lightrft_like.errors import UserError, first_line
 from lightrft_like.models.batching import rollouts_of
@@ -40,7 +42,6 @@ from lightrft_like.trainers.job import Job, Trainer
 from lightrft_like.trainers.plans import Plan, make_plan
 from lightrft_like.trainers.setup import footprint_of, make_job
 
-log = logging.getLogger(__name__)
 _PACKAGES = ("lightrft-like", "torch", "transformers", "datasets", "peft", "bitsandbytes", "flash-attn", "deepspeed",
              "vllm", "sglang", "tensorboard", "wandb")  # fmt: skip
 _MEASURED_ROWS, _MEASURED_MEDIA_ROWS = 1000, 32
@@ -196,13 +197,13 @@ class Checkup:
         return actor.backbone.path if actor else None
 
     def _samples(self, job: Job, collector: Collector, groups: list[Group]) -> None:
+        _title(f"Samples: {job.config.rollout.group_size} for each of {len(groups)} prompts")
         for slot, group in enumerate(groups):
             group.slot = slot
         with job.phase("sample"), collector.engine.awake(collector.actor):
             collector.maker.sample(groups, 1)
         collector.scorer.score(groups, 1, job.last_step)
         rollouts = rollouts_of(groups)
-        _title(f"Samples: {job.config.rollout.group_size} for each of {len(groups)} prompts")
         for group in groups[:_SHOWN_SAMPLES]:
             best = max(group.rollouts, key=lambda rollout: -np.inf if rollout.reward is None else rollout.reward)
             totals = " ".join(_number(rollout.reward) for rollout in group.rollouts)
@@ -317,11 +318,16 @@ def _show_row(dataset: Dataset, group: Group) -> None:
 
 
 def _holds_pairs(config: Config) -> bool:
-    try:
-        tables, _ = open_source(config.data.train[0], "train", ("prompt", "chosen"))
-        return len(PairTable(tables[0], False)) > 0
-    except UserError:  # whatever else is wrong shows when the rows are read in earnest
-        return False
+    """As opposed to supervised rows. Whatever else is wrong shows when the rows are read in earnest."""
+    layouts = Layouts(config.data, True, get_args(MediaKind))
+    with suppress(UserError, RowError, IndexError):
+        (table, *_), _ = open_source(config.data.train[0], "train", (*layouts.prompt_columns, "chosen"))
+        row = table.row(0)
+        try:
+            layouts.example(row, table.base)
+        except RowError:
+            return not is_recorded(row) and len(PairTable(table, False)) > 0
+    return False
 
 
 def doctor(plan: Plan | None, guessed: bool, ranks: int | None, prompts: int) -> None:

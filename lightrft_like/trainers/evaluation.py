@@ -10,10 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from lightrft_like.config import DataConfig
-from lightrft_like.config.inference import EvalConfig, Inference
+from lightrft_like.config.inference import EvalConfig, Inference, used_settings
 from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.encoding import Encoder
 from lightrft_like.data.feed import batches_of
@@ -86,7 +84,7 @@ def _run(evaluator: Evaluator) -> Evaluation:
     config, world, dataset = evaluator.config, evaluator.job.world, evaluator.job.eval
     found = survey(dataset, world, evaluator.check_row)
     most = config.data.max_eval_rows and config.data.max_eval_rows * evaluator.rows_per_item
-    rows = np.concatenate(found.rows)[:most].tolist()
+    rows = [row for own in found.rows for row in own[:most].tolist()]
     with evaluator.job.phase("load"):
         evaluator.load(found)
     folder, start = world.on_main(lambda: _new_folder(config)), time.perf_counter()
@@ -106,7 +104,7 @@ def _run(evaluator: Evaluator) -> Evaluation:
     if len(sources := dataset.source_ranges()) > 1:
         parts = [(name, [lines for lines in measured if lines[0]["row"] in span]) for name, span in sources]
         summary["sources"] = [{"source": name, **evaluator.summary(own)} for name, own in parts if own]
-    summary["config"] = config.model_dump(mode="json", include={"model", "data", "rewards", "rollout", "eval", "run"})
+    summary["config"] = used_settings("eval", config.model_dump(mode="json"))
     world.on_main(lambda: files.write_text(folder / "summary.json", json.dumps(summary, indent=2) + "\n"))
     _warn(summary)
     return Evaluation(folder, summary)
@@ -144,6 +142,6 @@ class _Progress:
 
     def __call__(self, rows: int) -> None:
         self.done += rows
-        if rows and time.monotonic() - self.shown > _PROGRESS_SECONDS:
+        if rows and self.done < self.total and time.monotonic() - self.shown > _PROGRESS_SECONDS:
             log.info("%d%% done.", 100 * self.done // self.total)
             self.shown = time.monotonic()

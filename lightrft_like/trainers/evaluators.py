@@ -16,7 +16,7 @@ from lightrft_like.config.inference import EvalConfig
 from lightrft_like.data.layouts import lettered, shuffled
 from lightrft_like.data.posing import appended, hides_choices, takes_instruction
 from lightrft_like.data.survey import Survey
-from lightrft_like.data.types import Example, Group, Rollout
+from lightrft_like.data.types import Example, Group, Rollout, RowError
 from lightrft_like.engines.native import NativeEngine
 from lightrft_like.errors import UserError, suggestion
 from lightrft_like.models.ilql import HEADS_FILE, with_heads
@@ -117,6 +117,8 @@ class Answers(Evaluator):
         return "math" if self.grader is maths.math and not example.columns.get("choices") else kind
 
     def check_row(self, example: Example) -> None:
+        if example.columns.get("answer") is None and "rejected" in example.columns and self.instructs:
+            raise RowError("it is a preference pair, which needs a scalar reward model, or data.judge")
         self.collector.scorer.check_row(example)
 
     def load(self, survey: Survey) -> None:
@@ -191,7 +193,9 @@ class Answers(Evaluator):
             if size > 1:
                 summary |= _estimate("majority", [own[0]["majority"] for own in rows])
         means = [mean for own in rows if (mean := _mean(line["reward"] for line in own)) is not None]
-        summary |= {"reward": _mean(means), "reward_interval": (both := mean_interval(means)) and list(both)}
+        summary["reward"] = _mean(means)
+        if "accuracy" not in summary and (interval := mean_interval(means)):
+            summary["reward_interval"] = list(interval)
         summary |= {f"reward/{name}": _mean(line["rewards"][name] for line in lines) for name in lines[0]["rewards"]}
         return summary | self._of_samples(lines)
 
