@@ -71,7 +71,8 @@ def seconds(action) -> float:
 
 def measure(folder: Path) -> None:
     path, run = folder / "report.html", Run(folder, "made-up")
-    command = seconds(lambda: subprocess.run([sys.executable, "-m", "lightrft_like", "report", folder], check=True))
+    words = [sys.executable, "-m", "lightrft_like", "report", str(folder)]
+    command = seconds(lambda: subprocess.run(words, check=True, stdout=subprocess.DEVNULL))
     write_report([run], path)
     rewrite = seconds(lambda: write_report([run], path))
     with chromium.launched() as browser:

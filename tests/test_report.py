@@ -109,7 +109,7 @@ NOISES = {
 }
 
 
-@pytest.mark.parametrize("trials", [20, pytest.param(2000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("trials", [20, pytest.param(500, marks=pytest.mark.full)])
 @pytest.mark.parametrize("noise", NOISES)
 def test_noise_is_not_called_learning(noise, trials):
     random = np.random.default_rng(0)

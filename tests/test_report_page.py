@@ -130,6 +130,8 @@ def test_markup_stays_text(visit, run, tmp_path):
     with (folder / "metrics.jsonl").open("a") as file:
         file.write(json.dumps({"step": 3, f"reward/{MARKUP}": 1}) + "\n")
     page = visit(report([folder], None))
+    page.select_option("[name=step]", "3")
+    page.locator(".group summary").click()
     expect(page.locator(".answer").first).to_have_text(MARKUP * count)
     expect(page.locator(".answer").last).to_contain_text(MARKUP)
     expect(page.locator(".sample").first).to_contain_text("No entropy")

@@ -4,7 +4,8 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const several = data.runs.length > 1;
 const $ = (selector) => document.querySelector(selector);
 const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
-const short = (value) => (value === null ? "none" : String(Number(value.toPrecision(Math.abs(value) < 1000 ? 3 : 4))));
+const written = (value) => (value && (Math.abs(value) < 1e-4 || Math.abs(value) >= 1e6) ? value.toExponential() : String(value));
+const short = (value) => (value === null ? "none" : written(Number(value.toPrecision(Math.abs(value) < 1000 ? 3 : 4))));
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const PALETTE = ["#2f6fde", "#e07b00", "#1f9254", "#d0342c", "#8d5bd4", "#0e9aa7", "#c2489a", "#8a7a1e"];
 const colour = (index) => PALETTE[index] ?? `hsl(${index * 137.5} 55% 50%)`;
@@ -45,14 +46,14 @@ function chart(title, lines) {
   const steps = lines.flatMap((line) => line.steps), values = lines.flatMap((line) => line.values);
   const last = Math.max(1, ...steps);
   let low = Math.min(...values), high = Math.max(...values);
+  if (low > 0 && low < high / 4) low = 0;
   if (low === high) [low, high] = [Math.min(0, low), low ? Math.max(0, low) : 1];
   const x = (step) => 42 + (246 * step) / last, y = (value) => 106 - (98 * (value - low)) / (high - low);
-  const label = (value) => (value && (Math.abs(value) < 1e-3 || Math.abs(value) >= 1e6) ? value.toExponential() : String(value));
   const cursor = make("line", { class: "cursor", y1: 4, y2: 108, visibility: "hidden" });
   const svg = make("svg", { viewBox: "0 0 300 124", role: "img", "aria-label": `${title} by step` },
     ticks(low, high, 0).map((value) => [
       make("line", { x1: 42, x2: 288, y1: y(value), y2: y(value) }),
-      make("text", { x: 37, y: y(value) + 3, "text-anchor": "end" }, label(value)),
+      make("text", { x: 37, y: y(value) + 3, "text-anchor": "end" }, written(value)),
     ]),
     ticks(0, last, 1).map((step) => make("text", { x: x(step), y: 121, "text-anchor": "middle" }, String(step))),
     cursor);
@@ -247,6 +248,7 @@ if (filters) {
   filters.step.append(...[...new Set(groups.map((group) => String(group.step)))].map((step) => make("option", {}, step)));
   $("#filters").oninput = showGroups;
   $("#filters").onsubmit = (event) => event.preventDefault();
-  if (groups.length) groups[0].open = true;
+  const telling = groups.slice(0, 8).find((group) => new Set(scored(group)).size > 1) ?? groups[0];
+  if (telling) telling.open = true;
   showGroups();
 }

@@ -63,7 +63,7 @@ def _mean_over(steps: np.ndarray, values: np.ndarray) -> str:
 
 def _finding(title: str, before: str, after: str, sign: int, better: int) -> Finding:
     if not sign:
-        return Finding(0, f"{title} went from {before} to {after}, which chance can explain.")
+        return Finding(0, f"{title} was {before} and then {after}: chance can explain that.")
     return Finding(sign * better, f"{title} {'rose' if sign > 0 else 'fell'} from {before} to {after}, beyond chance.")
 
 
@@ -74,7 +74,7 @@ def _trend(history: History, name: str, title: str, better: int) -> Finding | No
     (sign, first), last = change(values), max(1, len(values) // 3)
     before, after = _mean_over(steps[:first], values[:first]), _mean_over(steps[-last:], values[-last:])
     if len(values) < _LEAST_STEPS:
-        return Finding(0, f"{title} went from {before} to {after}; too few values to rule out chance.")
+        return Finding(0, f"{title} was {before} and then {after}: too few values to rule out chance.")
     return _finding(title, before, after, sign, better)
 
 
