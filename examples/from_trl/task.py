@@ -12,12 +12,13 @@ def to_chat(row):
     return {"prompt": [SYSTEM, question], "solution": str(row["a"] + row["b"])}
 
 
-dataset = Dataset.from_list([{"a": a, "b": b} for a in range(2, 10) for b in range(2, 10)]).map(to_chat)
+sums = [{"a": a, "b": b} for a in range(2, 10) for b in range(2, 10)]
+dataset = Dataset.from_list(sums).map(to_chat)
 
 
 def correctness(completions, solution, **kwargs):
     numbers = [re.findall(r"\d+", completion[0]["content"]) for completion in completions]
-    return [float(found[-1:] == [right]) for found, right in zip(numbers, solution, strict=True)]
+    return [float(found[-1:] == [s]) for found, s in zip(numbers, solution, strict=True)]
 
 
 def brevity(completions, **kwargs):

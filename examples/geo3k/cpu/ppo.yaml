@@ -12,7 +12,7 @@ rewards:
   - {name: math, weight: 0.9}
   - {name: think_format, weight: 0.1}
 algorithm: {name: ppo, kl_coef: 0.01}
-rollout: {prompts_per_step: 2, group_size: 2, max_new_tokens: 8}
+rollout: {prompts_per_step: 8, group_size: 2, max_new_tokens: 8}
 optim: {learning_rate: 1.0e-6, critic_learning_rate: 9.0e-6, updates_per_step: 2}
 strategy: {name: fsdp}
 run: {output_dir: out/cpu/geo3k/ppo, max_steps: 2}
