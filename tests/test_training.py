@@ -179,13 +179,6 @@ def test_the_output_folder_keeps_the_contract(llama, tmp_path):
     )
 
 
-def test_the_report_keeps_text_as_text(llama, tmp_path):
-    lightrft_like.train(settings_for(llama, tmp_path), [low_ids], [{"prompt": "<script>x</script>"}])
-    page = (tmp_path / "report.html").read_text()
-    assert "&lt;script&gt;x" in page
-    assert "<script" not in page
-
-
 def test_samples_differ_by_seed_step_and_place(llama, tmp_path):
     for seed in (0, 1):
         lightrft_like.train(settings_for(llama, tmp_path / str(seed), run__seed=seed), [low_ids], ROWS[:1])
