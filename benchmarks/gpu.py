@@ -5,6 +5,7 @@ as unfinished. The exit status is 1 if a check fails or a part of ours does not 
 """
 
 import argparse
+import gc
 import json
 import os
 import subprocess
@@ -20,8 +21,8 @@ from workloads import Workload
 
 WORK = {
     "0.5B": Workload("grpo", "math", 16, 256, 0.04, micro_batch=32),
-    "VL-3B": Workload("grpo", "vision", 4, 128, 0.0, micro_batch=4),
-    "7B": Workload("grpo", "math", 4, 128, 0.04, micro_batch=4, lora_rank=16),
+    "VL-3B": Workload("grpo", "vision", 4, 128, 0.0, micro_batch=16),
+    "7B": Workload("grpo", "math", 4, 128, 0.04, micro_batch=16, lora_rank=16),
 }
 PROMPT_TOKENS = 256
 SLACK = 2.0  # how many times the stock model's own error in bf16 ours may be
@@ -69,6 +70,7 @@ def check(name: str, work: Workload, rows: list[dict[str, Any]]) -> dict[str, An
     stock = shapes.model_class(name).from_pretrained(work.model).to(device).float()
     exact, rounded = outcome(stock, separately, False), outcome(stock, separately, True)
     stock = None
+    torch.cuda.empty_cache()
     actor = ModelLoader(config, pretrained, [prompt] * bool(prompt.media), World(device=device)).actor().to(device)
     ours = outcome(actor, lambda: actor([Group(prompt, rollouts)])[0], True)
     errors = [
@@ -111,12 +113,21 @@ def run_part(part: str, name: str, model: str, tiny: bool) -> dict[str, Any]:
         if part == "ours":
             return time_ours(work, rows, folder)
         import peer
+        import torch
 
         options = (
             {"use_vllm": True, "vllm_mode": "colocate", "vllm_enable_sleep_mode": True} if part == "trl-vllm" else {}
         )
         options["model_init_kwargs"] = {"dtype": "float32" if tiny else "bfloat16"}  # its fastest, and it fits
-        return peer.run(work, rows, folder, **options)[-1]
+        while True:
+            try:
+                return peer.run(work, rows, folder, **options)[-1] | {"text": f"micro-batch {work.micro_batch}"}
+            except torch.OutOfMemoryError:
+                if work.micro_batch == 1:
+                    raise
+            work = replace(work, micro_batch=work.micro_batch // 2)
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 def main() -> int:
@@ -137,21 +148,22 @@ def main() -> int:
     print(f"{torch.cuda.get_device_name() if torch.cuda.is_available() else 'CPU'}, torch {torch.__version__}")
     print("| Model | Part | s/step | Tokens/s | Ours is | Notes |\n|" + "---|" * 6, flush=True)
     peer = "trl-vllm" if find_spec("vllm") and not options.tiny else "trl"
-    for name in options.models:
-        with tempfile.TemporaryDirectory() as model:
-            parts, speeds = ["check", "ours", peer], {}
-            for part in parts:
-                command = [sys.executable, __file__, name, "--part", part, model, *["--tiny"] * options.tiny]
-                result = launch(command, end - time.monotonic())
-                cells = ["", "", ""]
-                if seconds := result.get("step_seconds"):
-                    speeds[part] = speed = result["completion_tokens"] / seconds
-                    ratio = f"{speeds['ours'] / speed:.2f}x" if part != "ours" and "ours" in speeds else ""
-                    cells = [f"{seconds:.2f}", f"{speed:.0f}", ratio]
-                elif part == "trl-vllm":
-                    parts.append("trl")
-                failed |= part in ("check", "ours") and result.get("failed", False)
-                print("|", " | ".join([name, part, *cells, result.get("text", "")]), "|", flush=True)
+    # Ours come first, so that a slow peer cannot use up their time.
+    parts = [(name, part) for own in (["check", "ours"], [peer]) for name in options.models for part in own]
+    speeds: dict[tuple[str, str], float] = {}
+    with tempfile.TemporaryDirectory() as models:
+        for name, part in parts:
+            command = [sys.executable, __file__, name, "--part", part, f"{models}/{name}", *["--tiny"] * options.tiny]
+            result = launch(command, end - time.monotonic())
+            cells = ["", "", ""]
+            if seconds := result.get("step_seconds"):
+                speeds[name, part] = speed = result["completion_tokens"] / seconds
+                ratio = f"{speeds[name, 'ours'] / speed:.2f}x" if part != "ours" and (name, "ours") in speeds else ""
+                cells = [f"{seconds:.2f}", f"{speed:.0f}", ratio]
+            elif part == "trl-vllm":
+                parts.append((name, "trl"))
+            failed |= part in ("check", "ours") and result.get("failed", False)
+            print("|", " | ".join([name, part, *cells, result.get("text", "")]), "|", flush=True)
     return int(failed)
 
 

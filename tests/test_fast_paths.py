@@ -1,7 +1,10 @@
 """What is done only for speed gives the stock result. The logic of the GPU's paths runs here on the CPU."""
 
+import subprocess
+import sys
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import tiny
@@ -158,16 +161,18 @@ def test_a_model_that_makes_the_host_wait_decodes_without_a_graph(llama):
 
 
 def update_after_sampling(path, prompts, trains, new_tokens=5, **settings):
-    """The log-probs, the gradient, and the tokens that the update's first layer saw."""
+    """The reference's and the actor's log-probs, the gradient, and the tokens that the update's first layer saw."""
     torch.manual_seed(0)
     engine, learner = engine_of(path, actor_of(path, prompts[:1], **settings), max_new_tokens=new_tokens)
     requests = [Request(p, [(i, m) for m in range(3)], 1.0, trains=trains and i != 1) for i, p in enumerate(prompts)]
+    seen, logprobs, reference = [], [], InitialWeights(learner)
+    with torch.no_grad():
+        for weight in learner.local_weights():
+            weight += torch.randn_like(weight) / 20
     with engine.awake(learner):
         groups = [Group(p, own) for p, own in zip(prompts, engine.generate(requests), strict=True)]
-    if settings.get("lora_rank"):
-        with InitialWeights(learner).active():
-            pass
-    seen, logprobs = [], []
+    with torch.no_grad(), reference.active():
+        logprobs.append(reference(groups)[0])
     learner.module.backbone.decoder.layers[0].register_forward_pre_hook(lambda _, x: seen.append(x[0].shape[1]))
     for part in (slice(2), slice(2, 3)):  # the second piece of a group finds its prompt's graph spent
         logprobs.append(learner([replace(group, rollouts=group.rollouts[part]) for group in groups])[0])
@@ -234,6 +239,26 @@ def test_a_later_turn_runs_only_its_new_tokens(text_model, name, cache_gb):
     assert sum(widths) > least if cache_gb else sum(widths) == least
 
 
+def test_later_turns_together_stay_below_the_length_that_changes_the_model(text_model):
+    (engine, learner), stock = engine_of(path := text_model("llama4-chunks"), max_new_tokens=10), stock_model(path)
+    with engine.awake(learner):
+        engine.submit([first := Request(PROMPTS[0], [(i,) for i in range(6)], 1.0, limit=1)])
+        turns = [Request(PROMPTS[0], [(0,)], 1.0, [*r.ids, 9, 8, 7, 6, 5], 2) for r in engine.collect(True)[first]]
+        for turn, (rollout,) in zip(turns, engine.generate(turns), strict=True):
+            expected = stock_logprobs(stock, PROMPTS[0].ids + turn.begun, rollout.ids)
+            torch.testing.assert_close(rollout.arrays["sampler_logprobs"], expected, atol=2e-4, rtol=0)
+
+
+def test_in_bf16_a_frozen_head_is_cast_for_the_rollout(llama):
+    engine, learner = engine_of(llama, actor_of(llama, lora_rank=2), max_new_tokens=6)
+    engine.strategy.dtype = torch.bfloat16
+    with engine.awake(learner), torch.profiler.profile(record_shapes=True) as profile:
+        (rollouts,) = engine.generate([Request(PROMPTS[1], [(0,)], 1.0)])
+    shape = list(learner.module.backbone.model.lm_head.weight.shape)
+    assert not [e for e in profile.events() if e.name == "aten::_to_copy" and e.input_shapes[0] == shape]
+    assert (learner([Group(PROMPTS[1], rollouts)])[0] - rollouts[0].arrays["sampler_logprobs"]).abs().mean() < 0.03
+
+
 def test_decoding_adds_an_adapter_to_the_packed_weights(tmp_path):
     path = tiny.save_text_model(tmp_path, random=False, hidden_size=256)
     engine, learner = engine_of(path, tiny.randomise(actor_of(path, lora_rank=4), scale=0.05), max_new_tokens=16)
@@ -247,11 +272,13 @@ def test_a_large_group_is_cut_evenly():
     assert [len(piece.rollouts) for piece in Packer(True).split(random_groups([(5, [11] * 8)])[0], 76)] == [4, 4]
 
 
-@pytest.mark.parametrize("checkpoints", [False, True])
-def test_the_budget_from_free_memory_holds_what_a_pass_saves(llama, checkpoints):
-    learner = engine_of(llama)[1]
+@pytest.mark.parametrize(
+    ("name", "checkpoints"), [("llama-tied", False), ("llama-tied", True), ("gemma2-softcap", False)]
+)
+def test_the_budget_from_free_memory_holds_what_a_pass_saves(text_model, name, checkpoints):
+    learner = engine_of(text_model(name))[1]
     backbone, saved, spare = learner.module.backbone, {}, 20 * 2**20
-    backbone.token_bytes = probe.measure_token_bytes(backbone)
+    backbone.token_bytes = probe.measure_token_bytes(backbone, torch.float32)
     if checkpoints:
         backbone.checkpoint_layers()
     tokens = learner.tokens_within(base._HEAD_BYTES + spare)
@@ -261,6 +288,13 @@ def test_the_budget_from_free_memory_holds_what_a_pass_saves(llama, checkpoints)
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, torch.Tensor.detach):
-        found = backbone(random_groups([(64, [65] * (tokens // 64 - 1))]))
+        found = backbone(random_groups([(64, [193] * ((tokens - 64) // 192))]))
     assert found.states.requires_grad and (0 if checkpoints else spare / 3) < sum(saved.values()) < spare
     assert (learner.tokens_within(0), learner.tokens_within(2**40)) == (1024, 16384)
+
+
+@pytest.mark.full
+def test_the_gpu_benchmark_runs_on_tiny_shapes():
+    script = Path(__file__).parents[1] / "benchmarks" / "gpu.py"
+    output = subprocess.check_output([sys.executable, script, "--tiny", "VL-3B", "7B"], text=True)
+    assert output.count("| passed: ") == output.count("matrix rate") == output.count("micro-batch") == 2

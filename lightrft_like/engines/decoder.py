@@ -60,7 +60,8 @@ class Decoder:
             self._recorded = None  # its memory is free for the next
             step()  # kernels are chosen and weights are cast at the first call
             step, remaining = self.recorder.record(step), steps - 2
-            self._recorded = extent, state, step
+            # An unrecorded step refers to this object, and that cycle would keep the cache from being freed.
+            self._recorded = (extent, state, step) if self.recorder.usable else None
         for _ in range(remaining):
             step()
         for ids, logprobs in state.drawn[:steps, :, : len(samples), 0].tolist():

@@ -4,6 +4,7 @@ import platform
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 
@@ -18,6 +19,7 @@ from lightrft_like.engines.sampling import Sampler
 from lightrft_like.engines.scheduler import Scheduler, bytes_per_token, plan_capacity
 from lightrft_like.engines.stock import generate_seq2seq, generate_stock
 from lightrft_like.models.actor import Actor
+from lightrft_like.models.hooks import forward_replaced
 from lightrft_like.strategies import Runner, Strategy
 from lightrft_like.strategies.placement import memory_of
 
@@ -50,8 +52,12 @@ class NativeEngine(Engine):
             self._keeping_room = _KEPT_PASSES * self.strategy.token_budget(0) * self._can_keep(whole)
             # One autocast block for the whole rollout, within which each weight is cast only once.
             stack.enter_context(self.strategy.autocast())
+            head, dtype = whole.backbone.model.get_output_embeddings(), self.strategy.dtype
+            if head.weight.dtype != dtype and not head.weight.requires_grad:  # autocast keeps no cast of such a weight
+                projection = partial(torch.nn.functional.linear, weight=head.weight.to(dtype), bias=head.bias)
+                stack.enter_context(forward_replaced(head, projection))
             if self._packing_pays():
-                modules = [*whole.backbone.decoder.modules(), whole.backbone.model.get_output_embeddings()]
+                modules = [*whole.backbone.decoder.modules(), head]
                 rows = min(64, self.config.prompts_per_step * self.config.group_size)
                 stack.enter_context(packed_projections(list(dict.fromkeys(modules)), rows))
             try:
@@ -120,6 +126,15 @@ class NativeEngine(Engine):
             return int((self.config.cache_gb or CPU_CACHE_GB) * 2**30)
         free, total = memory_of(device)
         return int(self.config.memory_fraction * total if self.config.memory_fraction else free // 2)
+
+    @property
+    def speed_ups(self) -> str:
+        """For `doctor`."""
+        used = {
+            "CUDA graphs, if the model never makes the host wait": self.recorder.usable,
+            "packed weights": self._packing_pays(),
+        }
+        return ", ".join(name for name, on in used.items() if on) or "ordinary products"
 
     def _packing_pays(self) -> bool:
         on_x86 = self.strategy.world.device.type == "cpu" and platform.machine() in ("x86_64", "AMD64")

@@ -96,7 +96,8 @@ class Scheduler:
         resumed: list[tuple[int, Request, Parked]] = []
         for slot, request in admitted.items():
             if parked := self.parking and self.parking.take(request):
-                if sum(r.length - p.length for _, r, p in resumed) > self.prefill_tokens:
+                row = request.length - parked.length + sum(r.length - p.length for _, r, p in resumed)
+                if resumed and row > self.actor.backbone.packer.capped(self.prefill_tokens):
                     self._resume(resumed)
                     resumed = []
                 resumed.append((slot, request, parked))

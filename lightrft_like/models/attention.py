@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
@@ -144,9 +145,15 @@ class Segments:
         if not explicit:
             return scaled_dot_product_attention(query, key, value, mask, scale=call.scale)
         sinks = None if call.sinks is None else call.sinks.view(-1, 1, 1)
-        with torch.autocast(query.device.type, enabled=False):  # fused kernels keep their scores in fp32 too
-            scores = query.float() @ key.float().mT
-        return call.probabilities(scores, bias_of(mask), sinks) @ value
+
+        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            with torch.autocast(query.device.type, enabled=False):  # fused kernels keep their scores in fp32 too
+                scores = query.float() @ key.float().mT
+            return call.probabilities(scores, bias_of(mask), sinks) @ value
+
+        if not torch.is_grad_enabled():
+            return attend(query, key, value)
+        return checkpoint(attend, query, key, value, use_reentrant=False)  # scores grow with the square of the length
 
     def _mask(self, rule: MaskRule, queries: int, keys: int, device: torch.device) -> Tensor:
         if (rule, queries, keys) not in self._masks:

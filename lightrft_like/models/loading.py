@@ -35,7 +35,7 @@ class ModelLoader:
         self._token_bytes: dict[str, int] = {}
 
     def actor(self, dtype: torch.dtype = torch.float32) -> Actor:
-        """In fp32. `dtype` is what quantised layers compute in."""
+        """In fp32. `dtype` is what it will compute in."""
         return self._load(self.pretrained, dtype)
 
     def critic(self, dtype: torch.dtype = torch.float32) -> Critic:
@@ -81,7 +81,7 @@ class ModelLoader:
         if world.device.type == "cuda":
             if pretrained.path not in self._token_bytes:
                 with _all_cores(world):
-                    self._token_bytes[pretrained.path] = world.on_main(lambda: measure_token_bytes(backbone))
+                    self._token_bytes[pretrained.path] = world.on_main(lambda: measure_token_bytes(backbone, dtype))
             backbone.token_bytes = self._token_bytes[pretrained.path]
         if config.gradient_checkpointing:
             backbone.checkpoint_layers()

@@ -19,7 +19,7 @@ from lightrft_like.models.hooks import attribute_set, forward_replaced
 
 _TOLERANCE = 1e-3  # on log-probs in fp32, where round-off stays below 1e-4
 _BUDGET = 8192
-_MEASURED_TOKENS = 64
+_MEASURED_TOKENS = 16
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
@@ -68,18 +68,25 @@ def choose_path(actor: Actor, wanted: str, tokens: Sequence[int], prompts: Seque
 
 
 @torch.enable_grad()
-def measure_token_bytes(backbone: Backbone) -> int:
-    """What a token leaves in memory for the backward pass. This is in fp32, which bounds it in bf16."""
-    weights, saved = {p.untyped_storage().data_ptr() for p in backbone.parameters()}, {}
+def measure_token_bytes(backbone: Backbone, dtype: torch.dtype) -> int:
+    """What a token leaves in memory for the backward pass. Weights and their casts cancel between two lengths."""
 
-    def note(tensor: Tensor) -> Tensor:
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
+    def saved_bytes(length: int) -> int:
+        saved: dict[int, Tensor] = {}  # held, so that no address is used twice
+        rollout = Rollout([0] * length, torch.ones(length, dtype=torch.bool))
 
-    rollout = Rollout([0] * _MEASURED_TOKENS, torch.ones(_MEASURED_TOKENS, dtype=torch.bool))
-    with torch.autograd.graph.saved_tensors_hooks(note, Tensor.detach):
-        backbone([Group(Prompt([0]), [rollout])])
-    return sum(size for address, size in saved.items() if address not in weights) // _MEASURED_TOKENS
+        def note(tensor: Tensor) -> Tensor:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
+            return tensor.detach()
+
+        low = torch.autocast(backbone.device.type, dtype, enabled=dtype != torch.float32)
+        with low, torch.autograd.graph.saved_tensors_hooks(note, Tensor.detach):
+            backbone([Group(Prompt([0]), [rollout])])
+        total = sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
+        saved.clear()
+        return total
+
+    return (saved_bytes(2 * _MEASURED_TOKENS) - saved_bytes(_MEASURED_TOKENS)) // _MEASURED_TOKENS
 
 
 def media_samples(encoder: Encoder) -> list[Prompt]:

@@ -1,7 +1,6 @@
 """The seam between the trainers and the ways of running a model on many ranks."""
 
 import logging
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from lightrft_like.config import OptimConfig, StrategyConfig
 from lightrft_like.distributed import SequenceGroup, World
+from lightrft_like.models.hooks import attribute_set
 from lightrft_like.strategies import optimizers
 from lightrft_like.strategies.placement import local_of, memory_of, part_of
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 State = dict[str, Any]
 _FEWEST_TOKENS, _MOST_TOKENS = 1024, 16384  # beyond the second, products gain nothing and ranks balance worse
 _HEAD_BYTES = 4 * 2**30  # its kept tiles, and the one at work
-_USABLE = 0.9
+_USABLE = 0.75  # the rest is for the backward pass's own tensors, and for fragmentation
 
 
 def stored_name(name: str) -> str:
@@ -108,13 +108,13 @@ class Learner(Runner, ABC):
         self.portable = config.optimizer == "adamw"
 
     def tokens_within(self, free: int) -> int:
-        """A power of two, so that small changes in `free` do not change a run's rounding."""
+        """In coarse steps, so that small changes in `free` seldom change a run's rounding."""
         backbone, trained = self.module.backbone, sum(weight.numel() for weight in self.local_weights())
         # Beside gradients, a pass holds autocast's copy of the weights, or else the gathered embeddings and head.
         table = backbone.text_config.vocab_size * backbone.text_config.hidden_size
         fixed = 4 * trained + (12 * table if self.strategy.lockstep else 2 * trained) + _HEAD_BYTES
         tokens = int(_USABLE * (free - fixed)) // max(1, backbone.token_bytes)
-        return 2 ** int(math.log2(min(max(tokens, _FEWEST_TOKENS), _MOST_TOKENS)))
+        return min(max(1, tokens // _FEWEST_TOKENS) * _FEWEST_TOKENS, _MOST_TOKENS)
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
@@ -171,7 +171,8 @@ class InitialWeights(Runner):
     def active(self) -> Iterator[None]:
         self._swap()
         try:
-            yield
+            with attribute_set(self.module.backbone, "prefills", {}):  # those came from the trained weights
+                yield
         finally:
             self._swap()
 

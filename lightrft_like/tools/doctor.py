@@ -28,6 +28,7 @@ from lightrft_like.data.sources import open_source
 from lightrft_like.data.survey import Survey, survey
 from lightrft_like.data.types import Group, MediaKind, Rollout, RowError
 from lightrft_like.distributed import World
+from lightrft_like.engines.native import NativeEngine
 from lightrft_like.errors import UserError, first_line
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.models.flash import kernel_for
@@ -268,10 +269,14 @@ class Checkup:
         _title("Fast paths on this machine")
         shared = "shared: a group pays for its prompt once"
         _fact("attention", {None: "not probed", "shared": shared}.get(path, f"plain ({path}): prompts are not shared"))
-        flash = path == "shared" and kernel_for(torch.empty(1, dtype=dtype, device=self.world.device))
-        _fact("kernel", f"{'flash-attn' if flash else 'PyTorch'}, in {str(dtype)[6:]}")
+        heads = torch.empty(1, 8, 1, 128, dtype=dtype, device=self.world.device)
+        kernel = kernel_for(heads, heads) if path == "shared" else None
+        name = "PyTorch" if kernel is None else "flash-attn" if "flash_attn" in kernel.__name__ else "PyTorch's varlen"
+        _fact("kernel", f"{name}, in {str(dtype)[6:]}")
         if collector:
             _fact("engine", getattr(collector.engine, "name", "native"))
+            if path == "shared" and isinstance(collector.engine, NativeEngine):
+                _fact("decoding", collector.engine.speed_ups)
             updates = config.optim.updates_per_step * config.optim.epochs_per_step
             _fact("updates a step", "1, so none needs clipping" if updates == 1 else f"{updates}, after an extra pass")
         reference = "the actor's own frozen weights" if config.model.trains_part else "a second model"
