@@ -7,12 +7,13 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from lightrft_like.config.base import Section
 from lightrft_like.config.loading import ConfigLike, dotted_fields, load, load_config, read_tree
 from lightrft_like.config.rollout import RolloutConfig
 from lightrft_like.config.root import Config
+from lightrft_like.config.sections import RunConfig
 from lightrft_like.errors import UserError
 
 
@@ -38,7 +39,15 @@ class Sampling(RolloutConfig):
     """0 is greedy. With several samples a question the default is that of training, or 1."""
 
 
+class Output(RunConfig):
+    output_dir: str = "out"
+    """Each evaluation gets a new folder under eval/ here. Default with a run's config.yaml: that run's folder."""
+    seed: NonNegativeInt = 0
+    """Of the samples, and of the order of shuffled options."""
+
+
 class EvalConfig(Config):
+    run: Output = Output()
     rollout: Sampling = Sampling()
     eval: EvalOptions = EvalOptions()
 
