@@ -3,6 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 # GSM8K's train.jsonl, or its hub id.
 GSM8K ?= $(firstword $(wildcard ../shared/data/gsm8k/train.jsonl) openai/gsm8k)
+# Preference pairs as JSONL, for the offline trainers.
+PAIRS ?= $(wildcard ../shared/data/pref_pandalm/pairs.jsonl)
+TRL_PPO := .venv/trl-ppo
 FLOOR := .venv/transformers-floor
 ENGINES := vllm==0.36.0 sglang==1.0.1
 # For test-py312: the interpreter, the environment's folder, and which tests.
@@ -37,7 +40,7 @@ test-gpu:
 test-floor: install
 	test -d $(FLOOR) || $(BIN)/python -m pip install --target $(FLOOR) transformers==5.17.0
 	PYTHONPATH=$(FLOOR) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q -p xdist.plugin -n 2 \
-		tests/test_models.py tests/test_engine.py tests/test_media_models.py
+		tests/test_models.py tests/test_engine.py tests/test_media_models.py tests/test_fast_paths.py
 
 # On Python 3.12, with the oldest torch that is supported.
 test-py312: $(VENV312)/.installed
@@ -67,7 +70,8 @@ live: install
 	$(BIN)/sphinx-autobuild --fresh-env --watch lightrft_like/config --watch examples docs build/docs
 
 bench: install
-	$(BIN)/python benchmarks/compare.py --gsm8k $(GSM8K) $(WORKLOADS)
+	test -d $(TRL_PPO) || $(BIN)/python -m pip install --no-deps --target $(TRL_PPO) trl==1.12.0
+	$(BIN)/python benchmarks/compare.py --gsm8k $(GSM8K) --ppo-trl $(TRL_PPO) $(PAIRS:%=--pairs %) $(WORKLOADS)
 
 # In the active environment.
 bench-gpu:

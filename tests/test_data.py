@@ -180,6 +180,7 @@ def test_a_prompt_is_rendered_once_and_has_one_bos(llama, prompt, templated, exp
         ("a.csv", 'prompt,answer\n"a,1\nb,2\n', "a.csv, line 2: a quoted field"),
         ("a.csv", "prompt\nGröße".encode("latin-1"), "not UTF-8"),
         ("a.csv", "prompt;answer\na;1.200,5", "row 1 (line 2): its answer, '1.200,5', may have a decimal comma"),
+        ("a.tsv", "prompt\tanswer\na\t1,000\nb\t3,5", "row 2 (line 3): its answer, '3,5', may have a decimal comma"),
         ("a.csv", "prompt,answer\na,#DIV/0!", "the spreadsheet error #DIV/0!"),
         ("a.json", '```json\n["a"]\n```', "near '```json"),
         ("a.jsonl", '{"prompt": "a"}\r{"prompt": "b"}', '"a"}\\r{'),
@@ -251,3 +252,9 @@ def test_a_template_that_drops_earlier_thinking(llama):
     visible = "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
     dataset.encoder.tokenizer.chat_template = tiny.TEMPLATE.replace("{{ m.content }}", visible)
     assert trained_text(dataset) == "sa<|end|><think>a</think>éa<|end|>"
+
+
+def test_the_index_column_of_pandas_does_not_make_a_row_the_header(llama, tmp_path):
+    (tmp_path / "a.csv").write_text(",question,answer,type\n0,What is 1+1?,2,text\n1,And 2+2?,4,text\n")
+    dataset = dataset_of(llama, tmp_path / "a.csv")
+    assert [dataset.group(row).example.prompt for row in range(len(dataset))] == ["What is 1+1?", "And 2+2?"]

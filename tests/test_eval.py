@@ -257,7 +257,7 @@ def test_a_result_that_is_stale_or_lacks_its_system_prompt_is_pointed_out(run, t
     assert not load_inference("eval", folder / "config.yaml").warnings
     os.utime(folder / "model", (0, 0))
     stale, bare = load_inference("eval", {"model": {"path": folder}}).warnings
-    assert "checkpoint that is newer" in stale and "system prompt" in bare
+    assert "checkpoint that is newer" in stale and "data.system_prompt" in bare
     shutil.rmtree(folder / "model")
     with pytest.raises(UserError, match="has no result yet"):
         load_inference("eval", folder / "config.yaml")
@@ -332,3 +332,34 @@ def test_a_judge_that_always_takes_the_first_side_is_right_half_of_the_time(llam
     assert {name: summary[name] for name in expected} == expected
     assert summary["accuracy_with_ties"] == pytest.approx(1 / 3)
     assert summary["accuracy_interval"] == list(share_interval([0.5, 0.5]))
+
+
+def test_of_several_own_rewards_the_one_that_grades_must_be_named(llama, tmp_path):
+    def tidy(completions):
+        return [1.0] * len(completions)
+
+    with pytest.raises(UserError, match=r"eval\.reward: say which"):
+        evaluated(llama, tmp_path, QUESTIONS, [tidy, low_ids], rollout__max_new_tokens=2)
+
+
+def test_options_are_added_only_to_a_prompt_that_gives_them_no_letters(llama, tmp_path):
+    rows = [
+        {"prompt": "Which?\nA. Paris\nB. Rome", "choices": ["(A) Paris", "(B) Rome"], "answer": "(A) Paris"},
+        {"prompt": "Which is larger: 12 or 21?", "choices": ["12", "21"], "answer": "21"},
+    ]
+    listed, unlisted = (line["prompt"] for line in evaluated(llama, tmp_path, rows, rollout__max_new_tokens=2)[1])
+    assert listed.count("Paris") == 1 and "\n(A) " in unlisted
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "choices"),
+    [("C", "Man", ["Man", "Child", "Man"]), ("B", "['a', 'b']", ["['b', 'a']", "['a', 'b']"]),
+     ("p-q", "p - q", None), ("\\frac{x}{y}", "x/y", None), ("X-ray", "x-ray", None)],
+)  # fmt: skip
+def test_awkward_references_are_graded_right(reply, answer, choices):
+    assert get("accuracy")([f"\\boxed{{{reply}}}", "\\boxed{7}"], [answer] * 2, [choices] * 2) == [1, 0]
+
+
+def test_a_qlora_configuration_evaluates_the_model_that_it_starts_from(llama):
+    tree = {"model": {"path": llama, "lora_rank": 2, "load_in_4bit": True}, "data": {"train": "a.jsonl"}}
+    assert not load_inference("eval", tree).config.model.load_in_4bit

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -164,3 +165,11 @@ def test_recipes_run_on_two_ranks(project, script):
     assert done.returncode == 0, done.stderr[-4000:]
     assert "on 2 cpu rank(s)" in done.stderr
     assert_finished(folder)
+
+
+def test_the_calculator_works_out_arithmetic_and_nothing_else():
+    calculator = runpy.run_path(str(Path(__file__).parents[1] / "examples/calculator/arithmetic.py"))["calculator"]
+    assert [calculator(text) for text in ("(12.5 + 3) * 4 / 5", "0.1 + 0.2", "-6/2")] == ["12.4", "0.3", "-3"]
+    for text in ("9**9**9", "print(1)", "'a' * 3"):
+        with pytest.raises(ValueError, match="expected only numbers"):
+            calculator(text)

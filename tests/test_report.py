@@ -18,10 +18,12 @@ from helpers import ROWS, low_ids, read_lines, rollout_of, settings_for, stock_d
 
 import lightrft_like
 from lightrft_like import UserError
+from lightrft_like.config.base import shareable
 from lightrft_like.data.types import Group, Prompt
 from lightrft_like.runs import monitor, samples
 from lightrft_like.runs import report as page
 from lightrft_like.runs.history import History
+from lightrft_like.runs.samples import _file_name
 from lightrft_like.runs.verdict import change, judge
 from lightrft_like.tools.report import report
 from lightrft_like.trainers import summaries
@@ -176,6 +178,16 @@ FLAT = noisy((0.4, 0.4, 12))
         ({"reward": FLAT, "truncated": [0.1] * 6 + [0.8] * 6}, "Most answers are truncated: 80%"),
         ({"reward": FLAT, "truncated": [1.0] * 12, "settings": {"rollout.max_new_tokens": 1}}, None),
         ({"reward": FLAT, "entropy": [2.0] * 6 + [0.1] * 6}, "Entropy is collapsing, from 2 to 0.1"),
+        (
+            {
+                "reward": FLAT,
+                "reward/a": FLAT,
+                "reward/judge": [0.5] * 12,
+                "settings": {"rewards.1.name": "judge", "rewards.1.mode": "pairwise"},
+            },
+            None,
+        ),
+        ({"reward": noisy((0.9, 0.9, 60), (0.5, 0.5, 10)), "settings": {"data.shuffle": False}}, None),
         ({"loss": [3, 2, 1], "eval/loss": [3, 2, 2.5]}, "overfitting"),
     ],
 )
@@ -301,6 +313,7 @@ def test_wandb_gets_the_metrics_offline_and_keeps_its_id(llama, tmp_path, monkey
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+    monkeypatch.setattr("sys.argv", ["lightrft-like", "--rewards", "{name: remote, url: 'http://me:SECRET@host'}"])
     import wandb
 
     try:
@@ -310,7 +323,7 @@ def test_wandb_gets_the_metrics_offline_and_keeps_its_id(llama, tmp_path, monkey
     finally:
         wandb.teardown()
     logs = sorted(tmp_path.glob("run/wandb/offline-run-*/*.wandb"))
-    assert len({path.name for path in logs}) == 1
+    assert len({path.name for path in logs}) == 1 and b"SECRET" not in logs[-1].read_bytes()
     assert [(row["_step"], row["reward"]) for row in wandb_history(logs[-1])] == [
         (m["step"], m["reward"]) for m in metrics
     ]
@@ -321,3 +334,9 @@ def test_a_missing_tracker_is_named_before_the_model_loads(llama, tmp_path, monk
     monkeypatch.setattr("lightrft_like.trainers.loop.survey", None)
     with pytest.raises(UserError, match=r"run\.trackers needs wandb.*'\.\[wandb\]'"):
         lightrft_like.train(settings_for(llama, tmp_path, run__trackers="wandb"), [low_ids], ROWS)
+
+
+def test_what_may_hold_a_password_is_not_shared():
+    tree = {"rewards": [{"name": "remote", "url": "http://a:b@c"}], "rollout.engine_options": {"hf_token": "d"}}
+    assert shareable(tree) == {"rewards": [{"name": "remote"}]}
+    assert _file_name("https://a.example/b/c.png?signature=d") == "c.png"

@@ -5,10 +5,10 @@ data:
   train: {path: openai/gsm8k, subset: main}
   eval: {path: openai/gsm8k, subset: main}
   system_prompt: Solve the problem step by step with the calculator, and put the final number in \boxed{}.
-rewards: [exact_match]
+rewards: [math]
 algorithm: {name: grpo, kl_coef: 0}
 rollout:
-  tools: [examples/calculator/calculator.py:calculator]
+  tools: [examples/calculator/arithmetic.py:calculator]
   max_turns: 8
   max_turn_tokens: 256
   max_new_tokens: 1536

@@ -7,6 +7,7 @@ model:
 data:
   train: data/HPDv3/train.json   # prompt, path1 (the winner), path2; with the images beside it
   eval: data/HPDv3/test.json
+  drop_invalid: true             # rows whose images are missing
   instruction: "Rate this image for its quality, and for how well it shows: {prompt}"
   rows_per_step: 32
   max_eval_rows: 2000

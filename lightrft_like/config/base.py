@@ -26,3 +26,10 @@ class Section(BaseModel):
             default = type(self).model_fields[name].get_default(call_default_factory=True)
             if getattr(self, name) not in (default, (defaults or {}).get(name, default)):
                 raise ValueError(f"{name} has no effect {reason}")
+
+
+def shareable(settings: Any) -> Any:
+    """A tree of settings without those that may hold a password or a token, for what leaves the run's folder."""
+    if isinstance(settings, dict):
+        return {k: shareable(v) for k, v in settings.items() if str(k).split(".")[-1] not in ("url", "engine_options")}
+    return list(map(shareable, settings)) if isinstance(settings, list) else settings

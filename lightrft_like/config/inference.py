@@ -21,7 +21,7 @@ class EvalOptions(Section):
     instruction: str | None = "auto"
     """Added to each question. `auto` asks for a boxed answer, unless `rewards` or a system prompt is given."""
     reward: str | None = None
-    """The reward that says whether a sample is right. Default: the first that uses `answer`, or else the first."""
+    """The reward that says whether a sample is right. Default: the only one, or the first built-in grader."""
     threshold: float | None = None
     """A sample is right from this value on. Needed if that reward gives values other than 0 and 1."""
     head: str | None = None
@@ -67,6 +67,7 @@ _EVAL = (
 USED_BY = {"eval": _EVAL, "chat": _CHAT}
 _OF_TRAINING = ("rollout.group_size", "rollout.temperature", "data.max_eval_rows")  # they mean something else there
 _IN_RESULT = ("model.adapter", "model.chat_template", "model.load_in_4bit")
+_PROMPTING = {"system_prompt", "chat_template", "media"}
 _TRAINING_SECTIONS = {"algorithm", "optim", "reward_model", "dpo", "ilql"}
 
 
@@ -108,8 +109,9 @@ def load_inference(command: str, source: ConfigLike, overrides: Mapping[str, Any
         written = Path(config.model.path).expanduser().stat().st_mtime
         if any(checkpoint.stat().st_mtime > written for checkpoint in run.glob("checkpoints/step-*")):
             warnings.append(f"'{run}' has a checkpoint that is newer than this model; `lightrft-like export` gives it.")
-        if not (trained or config.data.system_prompt) and load_config(run / "config.yaml").data.system_prompt:
-            warnings.append(f"The model was trained with a system prompt, which --config {run}/config.yaml would add.")
+        own = load_config(run / "config.yaml").data.model_dump(include=_PROMPTING, exclude_defaults=True)
+        if unset := [f"data.{name}" for name in own if not trained and name not in config.data.model_fields_set]:
+            warnings.append(f"The model was trained with {' and '.join(unset)}; --config {run}/config.yaml adds that.")
     return Inference(config.model_copy(update={"rollout": _sampling(config, trained)}), trained is not None, warnings)
 
 
@@ -146,6 +148,7 @@ def _inherited(command: str, trained: Config, other_model: bool) -> dict[str, An
     if command == "eval" and (trained.rewards or trained.rollout.environment):
         changed.setdefault("rollout", {})["max_new_tokens"] = trained.rollout.max_new_tokens
     left = (*_OF_TRAINING, *_IN_RESULT * other_model, *("rollout.max_new_tokens",) * (command == "chat"))
+    left += ("model.load_in_4bit",) * (not trained.model.adapter)  # it serves only beside an adapter
     return {key: value for key, value in used_settings(command, changed).items() if key not in left}
 
 

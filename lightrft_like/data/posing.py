@@ -18,9 +18,10 @@ def takes_instruction(encoder: Encoder, example: Example) -> bool:
 
 
 def hides_choices(example: Example) -> bool:
-    text = " ".join(" ".join(text_of(message["content"]) for message in example.messages).split())
-    options = example.columns.get("choices") or ()
-    return not example.media and not all(" ".join(option.split()) in text for option in options)
+    """Whether there are options, and the prompt gives them no letters."""
+    text = "\n".join(text_of(message["content"]) for message in example.messages)
+    lettered = all(re.search(rf"(?<![\w']){letter}[).:\]]", text, re.IGNORECASE) for letter in "AB")
+    return bool(example.columns.get("choices")) and not example.media and not lettered
 
 
 def appended(encoder: Encoder, example: Example, text: str) -> Example:

@@ -12,7 +12,8 @@ from lightrft_like.data.types import Row, RowError
 from lightrft_like.errors import UserError
 
 _SHEET_ERROR = re.compile(r"#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)")
-_DECIMAL_COMMA = re.compile(r"-?\d+([.\s]\d{3})*,\d+")  # locales that have one separate by semicolons
+_DECIMAL_COMMA = re.compile(r"-?\d+([.\s]\d{3})*,\d+")  # locales that have one do not separate by commas
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+")
 
 
 class Table:
@@ -145,10 +146,13 @@ def _is_frame(document: dict[str, Any]) -> bool:
 
 
 def read_csv(path: Path, prompt_columns: Collection[str], answer_columns: Collection[str] = ()) -> Table:
-    """The header is the widest early row that names a prompt column, under any usual separator."""
+    """The header is the widest early row that names a prompt column, under any usual separator.
+
+    The first cell does not count, since pandas leaves it blank above its index.
+    """
     csv.field_size_limit(2**31 - 1)
     headers = [
-        (sum(map(bool, cells)), -line, separator == ",", separator, cells)
+        (sum(map(bool, cells[1:])), -line, separator == ",", separator, cells)
         for separator in ",;\t|"
         for line, cells in _records(path, separator, limit=20)
         if any(cell.strip().lower() in prompt_columns for cell in cells)
@@ -179,7 +183,8 @@ def _misread(row: Row, answers: Sequence[str], separator: str) -> RowError | Non
     for name, cell in row.items():
         if cell and name in answers and _SHEET_ERROR.fullmatch(cell):
             return RowError(f"its {name} is the spreadsheet error {cell}")
-        if cell and name in answers and separator == ";" and _DECIMAL_COMMA.fullmatch(cell.strip()):
+        thousands = separator != ";" and _THOUSANDS.fullmatch(str(cell).strip())
+        if cell and name in answers and separator != "," and _DECIMAL_COMMA.fullmatch(cell.strip()) and not thousands:
             return RowError(f"its {name}, '{cell}', may have a decimal comma; write 1200.5, 1200, or a list as '3, 5'")
     return None
 

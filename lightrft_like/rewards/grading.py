@@ -10,13 +10,14 @@ from lightrft_like.answers import conclusion, final_answer, marked_answer, refer
 from lightrft_like.rewards import maths, rules
 
 Kind = Literal["choice", "math", "text"]
+_FORMULA = re.compile(r"[\d\\^=+]|^-?[a-z](\s*[-/*]\s*[a-z])+$|^-[a-z]$")
 
 
 def kind_of(reference: Any, choices: Sequence[Any] | None) -> Kind:
     texts = references_of(reference)
     if choices or (texts and all(re.fullmatch(r"\(?[A-J]\)?", text) for text in texts)):
         return "choice"
-    return "math" if any(re.search(r"[\d\\^=+]", text) for text in texts) else "text"
+    return "math" if any(_FORMULA.search(text) for text in texts) else "text"
 
 
 def accuracy(

@@ -51,7 +51,8 @@ def choice(
         options = [normal(str(option)) for option in options or []]
         right = right_option(reference, options)
         picked = picked_option(final_answer(conclusion(text_of(completion))), options)
-        scores.append(None if right is None else float(picked == right))
+        texts = [options[own] if options and isinstance(own, int) else own for own in (picked, right)]
+        scores.append(None if right is None else float(texts[0] == texts[1]))  # an option may be listed twice
     return scores
 
 
@@ -70,8 +71,9 @@ def right_option(reference: Any, options: list[str]) -> int | str | None:
         return None
     if isinstance(reference, int | float) and reference in range(len(options) or 26):
         return int(reference)
-    if normal(texts[0]) in options:  # before letters: the options may be musical notes
-        return options.index(normal(texts[0]))
+    for text in (normal(str(reference)), normal(texts[0])):  # before letters: the options may be musical notes
+        if text in options:
+            return options.index(text)
     if (number := texts[0].removesuffix(".0")).isdecimal() and int(number) < len(options):
         return int(number)  # an index, read from CSV
     return picked_option(texts[0], options)

@@ -52,6 +52,10 @@ class RunFolder:
             raise UserError(f"run.output_dir: another job is writing to '{self.path}'") from None
         except OSError as error:
             raise UserError(f"run.output_dir: cannot write to '{self.path}': {error.strerror}") from None
+        self.check(config)
+
+    def check(self, config: Config) -> None:
+        """Refuse a folder with someone else's files, or with a run of another configuration."""
         stored = self.path / "config.yaml"
         if not (stored.is_file() and stored.read_bytes().startswith(_HEADER.encode())):
             if foreign := [name for name in (*_RESULTS, stored.name) if (self.path / name).exists()]:

@@ -14,6 +14,7 @@ from typing import Any
 import jinja2
 import yaml
 
+from lightrft_like.config.base import shareable
 from lightrft_like.runs import files
 from lightrft_like.runs.files import Record, read_records
 from lightrft_like.runs.history import History
@@ -28,9 +29,9 @@ _RESERVE = 2000  # bytes, for the sentence that counts the groups
 
 
 def settings_of(folder: Path) -> dict[str, Any]:
-    """By dotted keys, and without rewards' URLs, which may hold a password."""
-    tree = yaml.safe_load((folder / "config.yaml").read_bytes())
-    rewards = [{key: value for key, value in reward.items() if key != "url"} for reward in tree.pop("rewards")]
+    """By dotted keys."""
+    tree = shareable(yaml.safe_load((folder / "config.yaml").read_bytes()))
+    rewards = tree.pop("rewards")
     sections = tree | {f"rewards.{index}": reward for index, reward in enumerate(rewards)}
     return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
 

@@ -49,7 +49,7 @@ class Wandb:
                 resume="allow",
                 dir=folder,
                 config=settings_of(folder),
-                settings=wandb.Settings(console="off"),
+                settings=wandb.Settings(console="off", x_disable_meta=True),  # the command line may hold a password
             )
         except wandb.Error as error:
             hint = "run `wandb login`, or set WANDB_MODE=offline"

@@ -103,8 +103,13 @@ def judge(history: History, settings: Mapping[str, Any]) -> Verdict:
     if training and training.direction and ordered:
         training = Finding(0, f"{training.text} But rows are not drawn at random, so later ones may just differ.")
     held_out = _held_out_reward(history) or _trend(history, "eval/loss", "Held-out loss", -1)
-    findings = [finding for finding in (training, held_out) if finding]
-    directions, setback = {finding.direction for finding in findings}, _setback(history, name, better)
+    # A pairwise judge gives a group's samples their share of wins, whose mean is a half whatever the model learns.
+    kinds = ((name, settings.get(key.replace(".name", ".mode"))) for key, name in settings.items() if ".name" in key)
+    pairwise = ("judge", "pairwise") in kinds
+    relative = Finding(0, "A pairwise judge's mean is the same at every step, so it cannot show learning.")
+    findings = [finding for finding in (training, held_out, relative if pairwise else None) if finding]
+    directions = {finding.direction for finding in findings}
+    setback = None if ordered else _setback(history, name, better)
     if 1 in directions and (-1 in directions or setback):
         status, headline = "unclear", "The signs are mixed."
     elif 1 in directions:
@@ -115,7 +120,7 @@ def judge(history: History, settings: Mapping[str, Any]) -> Verdict:
         status, headline = "unclear", "It is too early to tell whether the run is learning."
     else:
         status, headline = "unclear", "There is no clear sign of learning."
-    flags = [*filter(None, [setback]), *_constant_rewards(history), *_other_flags(history, settings)]
+    flags = [*filter(None, [setback]), *_constant_rewards(history, pairwise), *_other_flags(history, settings)]
     return Verdict(status, headline, [finding.text for finding in findings], flags)
 
 
@@ -130,7 +135,7 @@ def _setback(history: History, name: str, better: int) -> str | None:
     return f"The {name} has lately got worse, from {before} to {after}."
 
 
-def _constant_rewards(history: History) -> Iterator[str]:
+def _constant_rewards(history: History, pairwise: bool) -> Iterator[str]:
     means, spreads, tied = (history.values(name)[-_RECENT:] for name in ("reward", "reward_std", "tied_groups"))
     if len(means) > 1 and np.ptp(means) < 1e-9 and not spreads.any():
         always = np.ptp(history.values("reward")) < 1e-9
@@ -141,7 +146,11 @@ def _constant_rewards(history: History) -> Iterator[str]:
         yield f"The reward is constant within each group of the last {_RECENT} steps, so no sample is preferred."
     parts = [name for name in history.columns if name.startswith("reward/")]
     for name in parts[:20] if len(parts) > 1 else ():
-        if len(values := history.values(name)) >= _RECENT and np.ptp(values) < 1e-9:
+        if (
+            len(values := history.values(name)) >= _RECENT
+            and np.ptp(values) < 1e-9
+            and not (pairwise and abs(values[0] - 0.5) < 1e-9)
+        ):
             label = name.removeprefix("reward/")[:80]
             yield f"The reward '{label}' is constant: its mean is {values[0]:.3g} at every step."
 

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from lightrft_like.config import Config, StrategyConfig, load_config
+from lightrft_like.config import Config, StrategyConfig
 from lightrft_like.config.inference import run_of
 from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.feed import batches_of
@@ -34,6 +34,7 @@ from lightrft_like.models.batching import rollouts_of
 from lightrft_like.models.flash import kernel_for
 from lightrft_like.models.loading import ModelLoader, empty_model
 from lightrft_like.rewards.base import GroupReward
+from lightrft_like.runs.folder import RunFolder
 from lightrft_like.runs.progress import messages_shown
 from lightrft_like.strategies.choice import compute_dtype
 from lightrft_like.strategies.placement import memory_of
@@ -156,8 +157,10 @@ class Checkup:
         folder = Path(self.config.run.output_dir).expanduser()
         if run_of(folder) == folder:
             _title(f"'{folder}' holds a run, which the job would resume.")
-            if conflicts := self.config.conflicts(load_config(folder / "config.yaml")):
-                self.findings.append(f"run.output_dir: '{folder}' holds another configuration: {'; '.join(conflicts)}")
+        try:
+            RunFolder(folder).check(self.config)
+        except UserError as error:
+            self.findings.append(str(error))
 
     def _memory(self, job: Job) -> None:
         settings, footprint = self.config.strategy, footprint_of(self.config, job.pretrained, self.plan.command)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lightrft_like.config import DataConfig
+from lightrft_like.config.base import shareable
 from lightrft_like.config.inference import EvalConfig, Inference, used_settings
 from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.encoding import Encoder
@@ -104,7 +105,7 @@ def _run(evaluator: Evaluator) -> Evaluation:
     if len(sources := dataset.source_ranges()) > 1:
         parts = [(name, [lines for lines in measured if lines[0]["row"] in span]) for name, span in sources]
         summary["sources"] = [{"source": name, **evaluator.summary(own)} for name, own in parts if own]
-    summary["config"] = used_settings("eval", config.model_dump(mode="json"))
+    summary["config"] = shareable(used_settings("eval", config.model_dump(mode="json")))
     world.on_main(lambda: files.write_text(folder / "summary.json", json.dumps(summary, indent=2) + "\n"))
     _warn(summary)
     return Evaluation(folder, summary)

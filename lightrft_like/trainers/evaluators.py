@@ -78,6 +78,8 @@ class Answers(Evaluator):
         rewards, options = list(plan.rewards) or default, config.eval
         functions = dict.fromkeys(["environment"] * bool(plan.environment)) | {r.label: r.function for r in rewards}
         graders = [label for label, function in functions.items() if function in _GRADERS]
+        if len(functions) > 1 and not (options.reward or graders):
+            raise UserError(f"eval.reward: say which of {list(functions)} tells whether an answer is right")
         self.label = options.reward or [*graders, *functions][0]
         if self.label not in functions:
             raise UserError(f"eval.reward: the rewards are {list(functions)}.{suggestion(self.label, functions)}")
