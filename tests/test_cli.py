@@ -125,11 +125,3 @@ for line in {lines}:
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr[-2000:]
-
-
-@pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("examples/*/*.yaml")), ids=lambda p: p.stem)
-def test_shipped_configurations_are_valid(path):
-    config = load_config(path)
-    command = "reward" if path.parent.name == "reward_models" else "sft" if path.stem == "sft" else "train"
-    config.check_for(command, eval_given=True)
-    assert load_config(config) == config

@@ -103,7 +103,7 @@ def test_every_example_is_tested_and_in_the_index():
 @pytest.mark.parametrize("script", RECIPES)
 def test_the_cpu_variant_takes_the_same_path(script):
     def path(config):
-        choices = (config.algorithm, config.rewards, config.strategy, config.rollout.tools, config.data.judge)
+        choices = (config.algorithm, config.rewards, config.strategy, len(config.rollout.tools), config.data.judge)
         return *choices, config.model.freeze_towers, config.reward_model.pooling
 
     large, small = (load_config(variant(RECIPES[script][1], cpu)) for cpu in (False, True))

@@ -154,8 +154,8 @@ def test_images_come_upright_and_legible():
 @pytest.mark.parametrize(("rate", "channels"), [(8000, 1), (16000, 2), (44100, 2), (48000, 1)])
 def test_a_second_of_440_hz_stays_that(tmp_path, suffix, rate, channels):
     wave = decode_audio(Media("audio", write_tone(tmp_path / f"a{suffix}", rate, channels)), LIMITS, 16000)
-    assert len(wave) == 16000
-    assert np.abs(np.fft.rfft(wave)).argmax() == 440
+    assert 16000 <= len(wave) <= (17200 if suffix == ".mp3" else 16000)  # some FFmpegs leave an MP3's padding in
+    assert np.abs(np.fft.rfft(wave[:16000])).argmax() == 440
     assert np.abs(wave[1000:-1000]).max() == pytest.approx(2e4 / 2**15, rel=0.1)
 
 

@@ -58,7 +58,7 @@ def main() -> None:
     folder, rows = parser.parse_args().output_dir, make_rows()
     overrides = {"model.path": str(warm_up(folder / "sft")), "run.output_dir": str(folder / "grpo")}
     config = lightrft_like.load_config(HERE / "cpu/grpo.yaml", overrides)
-    metrics = lightrft_like.train(config, data=rows[50:200], eval_data=rows[:50], tools=[calculator]).metrics
+    metrics = lightrft_like.train(config, "exact_match", rows[50:200], rows[:50], tools=[calculator]).metrics
     print(f"Held-out accuracy: {metrics[0]['eval/reward']:.0%} after sft, {metrics[-1]['eval/reward']:.0%} after GRPO.")
 
 

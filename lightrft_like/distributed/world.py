@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -127,4 +128,12 @@ def _start_process_group(device: torch.device, **options: Any) -> None:
             for library in ("GLOO", "NCCL"):  # a job on one node listens on no other interface
                 os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", **options)
-        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+        atexit.register(_leave)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    # A mesh keeps gloo's threads alive. If one still waits for the GIL to free a collective's tensors when the
+    # interpreter ends, the process aborts.
+    time.sleep(0.2)

@@ -57,6 +57,8 @@ def _hash(seeds, positions, columns):
 
 def before_import():
     os.environ.update(SGLANG_USE_CPU_ENGINE="1", TORCH_COMPILE_DISABLE="1")
+    if torch.__version__ < "2.14":  # the wheel's Rust code misreads an older torch's tensors
+        os.environ["SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"] = "python"
     sys.modules["vllm"] = None  # users cannot have both, and SGLang would import it
     sys.meta_path.insert(0, _Importer())
     torch.ops.sgl_kernel.murmur_hash32_cpu = types.SimpleNamespace(default=_hash)

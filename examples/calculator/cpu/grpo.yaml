@@ -3,7 +3,7 @@ model:
 data:
   train: out/samples/products
   eval: out/samples/products
-rewards: [exact_match]
+rewards: [math]
 algorithm: {name: grpo, kl_coef: 0}
 rollout:
   tools: [examples/calculator/calculator.py:calculator]
