@@ -110,7 +110,7 @@ def time_features(root: Path, names: list[str]) -> None:
     """The commands go first, since a child's peak memory counts from that of this process."""
     cases = []
     for feature in names:
-        for size, prompts in (("small", 2), ("large", 6 if feature == "video" else 12)):
+        for size, prompts in (("small", 2), ("large", 6 if feature == "video" else 10)):
             tree = job(Path(tempfile.mkdtemp(dir=root)), root, feature, prompts=prompts)
             cases.append((feature, size, tree, *by_command(tree, feature), steps_of(tree)))
             shutil.rmtree(tree["run"]["output_dir"])
