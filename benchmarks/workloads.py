@@ -44,7 +44,6 @@ WORKLOADS = {
     "essay": Workload("grpo", "essay", 2, 256),
     "vision": Workload("grpo", "vision", 2, 32, 0.04, **_SMOLVLM),
     "ppo": Workload("ppo", "math", 1, 64, 0.05),
-    "ppo-single": Workload("ppo", "math", 8, 64, 0.05, group=1),
     "sft": Workload("sft", "chat", 8, micro_batch=1, steps=4),
     "dpo": Workload("dpo", "chat", 8, micro_batch=1, steps=4),
     "reward": Workload("reward", "chat", 8, micro_batch=1, steps=4),
