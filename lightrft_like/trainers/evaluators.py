@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from statistics import fmean
@@ -29,6 +29,7 @@ from lightrft_like.strategies.ddp import Replicated
 from lightrft_like.trainers.collecting import Collector
 from lightrft_like.trainers.job import Job
 from lightrft_like.trainers.plans import Plan
+from lightrft_like.trainers.summaries import known_mean
 
 log = logging.getLogger(__name__)
 _GRADERS = (grading.accuracy, maths.math, rules.choice, rules.exact_match, rules.verdict)
@@ -38,11 +39,6 @@ _LETTER = "Put the letter of the right option in \\boxed{}."
 
 def _estimate(name: str, shares: Sequence[float]) -> Record:
     return {name: fmean(shares), f"{name}_interval": list(share_interval(shares))} if shares else {}
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None
 
 
 class Evaluator(ABC):
@@ -194,11 +190,13 @@ class Answers(Evaluator):
                 summary |= _estimate(f"pass@{k}", [pass_at(k, count, size) for count in right])
             if size > 1:
                 summary |= _estimate("majority", [own[0]["majority"] for own in rows])
-        means = [mean for own in rows if (mean := _mean(line["reward"] for line in own)) is not None]
-        summary["reward"] = _mean(means)
+        means = [mean for own in rows if (mean := known_mean(line["reward"] for line in own)) is not None]
+        summary["reward"] = known_mean(means)
         if "accuracy" not in summary and (interval := mean_interval(means)):
             summary["reward_interval"] = list(interval)
-        summary |= {f"reward/{name}": _mean(line["rewards"][name] for line in lines) for name in lines[0]["rewards"]}
+        summary |= {
+            f"reward/{name}": known_mean(line["rewards"][name] for line in lines) for name in lines[0]["rewards"]
+        }
         return summary | self._of_samples(lines)
 
     def _of_samples(self, lines: list[Record]) -> Record:
@@ -234,7 +232,7 @@ class Verdicts(Answers):
         if self.config.rollout.group_size > 1:
             votes = [[own[0]["majority"] for own in orders] for orders in pairs if not orders[0][0]["tie"]]
             summary |= _estimate("majority", [fmean(both) for both in votes])
-        summary["position_bias"] = _mean(leanings.get(line["answer"]) for line in lines)
+        summary["position_bias"] = known_mean(leanings.get(line["answer"]) for line in lines)
         return summary | self._of_samples(lines)
 
 

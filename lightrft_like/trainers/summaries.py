@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -17,7 +17,7 @@ _MAX_UNSCORED_STEPS = 3
 _CONSTANT_STEPS = 5
 
 
-def _mean(values: Sequence[float | None]) -> float | None:
+def known_mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
 
@@ -36,19 +36,19 @@ def of_samples(groups: Sequence[Group], logged: Sequence[Mapping[str, list[float
     scored = [rollout.reward for rollout in rollouts if rollout.reward is not None]
     labels = rollouts[0].rewards if rollouts else ()
     names = sorted({name for part in logged for name in part})
-    tied = _mean([not group_differs(group) for group in groups if len(group.rollouts) > 1])
+    tied = known_mean([not group_differs(group) for group in groups if len(group.rollouts) > 1])
     return {
-        "reward": _mean(scored),
+        "reward": known_mean(scored),
         "reward_std": pstdev(scored) if scored else None,
-        **{f"reward/{label}": _mean([rollout.rewards[label] for rollout in rollouts]) for label in labels},
-        **{f"logged/{name}": _mean([value for part in logged for value in part.get(name, ())]) for name in names},
+        **{f"reward/{label}": known_mean([rollout.rewards[label] for rollout in rollouts]) for label in labels},
+        **{f"logged/{name}": known_mean([value for part in logged for value in part.get(name, ())]) for name in names},
         "unscored": len(rollouts) - len(scored),
         **{f"unscored/{label}": sum(rollout.rewards[label] is None for rollout in rollouts) for label in labels},
         "completion_tokens": sum(rollout.trained for rollout in rollouts),
-        "completion_length": _mean([rollout.trained for rollout in rollouts]),
-        "truncated": _mean([rollout.truncated for rollout in rollouts]),
-        "repetition": _mean([repetition(trained_ids(rollout)) for rollout in rollouts]),
-        "reflection": _mean([reflections(rollout.text, rollout.turns) > 0 for rollout in rollouts]),
+        "completion_length": known_mean([rollout.trained for rollout in rollouts]),
+        "truncated": known_mean([rollout.truncated for rollout in rollouts]),
+        "repetition": known_mean([repetition(trained_ids(rollout)) for rollout in rollouts]),
+        "reflection": known_mean([reflections(rollout.text, rollout.turns) > 0 for rollout in rollouts]),
         **({} if tied is None else {"tied_groups": tied}),
         **(_of_episodes(rollouts) if rollouts and rollouts[0].turns else {}),
     }
@@ -56,7 +56,7 @@ def of_samples(groups: Sequence[Group], logged: Sequence[Mapping[str, list[float
 
 def _of_episodes(rollouts: Sequence[Rollout]) -> Record:
     return {
-        "turns": _mean([sum(turn["role"] == "assistant" for turn in rollout.turns) for rollout in rollouts]),
+        "turns": known_mean([sum(turn["role"] == "assistant" for turn in rollout.turns) for rollout in rollouts]),
         "tool_errors": sum(bool(turn.get("error")) for rollout in rollouts for turn in rollout.turns),
         "timeouts": sum(rollout.finish_reason == "timeout" for rollout in rollouts),
     }
