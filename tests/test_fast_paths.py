@@ -26,8 +26,10 @@ from hypothesis import strategies as st
 from PIL import Image
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
+from lightrft_like import kernels
 from lightrft_like.data.types import Group, Prompt
 from lightrft_like.engines import cache, native, sampling
 from lightrft_like.engines.base import Request
@@ -87,8 +89,20 @@ def test_only_modules_that_compute_the_known_thing_are_fused():
 
     silu, gelu = (transformers.LlamaConfig(**tiny._SIZES, hidden_act=name) for name in ("silu", "gelu"))
     parts = torch.nn.Sequential(LlamaRMSNorm(32), LlamaMLP(silu), Shifted(32), Clamped(silu), LlamaMLP(gelu))
+    parts.extend(ACT2FN[name] for name in ("gelu_pytorch_tanh", "gelu_new", "gelu", "quick_gelu", "gelu_10"))
     fused.fuse(parts)
-    assert ["forward" in vars(part) for part in parts] == [True, True, False, False, False]
+    assert ["forward" in vars(part) for part in parts] == [
+        True,
+        True,
+        False,
+        False,
+        False,
+        True,
+        True,
+        False,
+        False,
+        False,
+    ]
 
 
 @given(st.lists(st.sampled_from([0.0, 1e-9, 0.3, 1.0]), min_size=1, max_size=400), st.floats(0, 1, exclude_max=True))
@@ -135,9 +149,10 @@ def sampled(path, recorder, **settings):
     ("name", "settings"),
     [("llama-tied", {}), ("gemma2-softcap", {"cache_gb": 1e-4}), ("gpt2-learned-positions", {"top_p": 0.9})],
 )
-def test_a_recorded_step_gives_the_same_samples(text_model, name, settings):
-    tracer = Tracer()
-    found, expected = (sampled(text_model(name), own, **settings) for own in (tracer, Recorder(torch.device("cpu"))))
+def test_a_recorded_step_gives_the_same_samples(text_model, name, settings, monkeypatch):
+    tracer, expected = Tracer(), sampled(text_model(name), Recorder(torch.device("cpu")), **settings)
+    monkeypatch.setattr(kernels, "AVAILABLE", False)  # as on a GPU
+    found = sampled(text_model(name), tracer, **settings)
     assert tracer.recordings <= 2 and tracer.replays > 30
     assert [r.ids for r in found] == [r.ids for r in expected] and len({len(r.ids) for r in found}) > 4
     torch.testing.assert_close(

@@ -17,7 +17,7 @@ from helpers import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightrft_like import UserError
+from lightrft_like import UserError, kernels
 from lightrft_like.config import ModelConfig
 from lightrft_like.models import attention, compiled, head, probe
 from lightrft_like.models.batching import Packer, rollouts_of
@@ -113,6 +113,8 @@ def test_the_tiled_head_is_exact_with_large_logits_and_an_odd_vocabulary(shape, 
     monkeypatch.setitem(head._TILE_ELEMENTS, "cpu", 1)
     monkeypatch.setitem(head._KEPT_ELEMENTS, "cpu", 9 * 512)  # two of the four tiles
     monkeypatch.setattr(compiled, "DEVICES", {"cpu"} if compiles else set())
+    if compiles:  # as on a GPU
+        monkeypatch.setattr(kernels, "AVAILABLE", False)
     torch.manual_seed(0)
     inputs = [torch.randn(9, 16), torch.randn(1001, 16), 120 + torch.randn(1001)]
     targets = torch.tensor([0, 255, 256, 996, 5, 6, 700, 768, 767])

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from lightrft_like import kernels
 from lightrft_like.models.attention import Attend, Call, KeysAndValues, MaskRule, bias_of
 
 
@@ -132,8 +133,17 @@ class Cache:
             seat = (slot[:, None] * heads + head) * width + member[:, None]
             return new, seat.flatten(), (seats.view(-1, 1, width) * heads + head[:, None]).flatten()
 
+        @functools.cache
+        def spans(heads: int) -> Tensor:
+            row, size = torch.arange(rows), self.capacity
+            columns = row, slot * heads * size.prompt_tokens, length, row * heads * size.new_tokens, age + 1
+            return torch.stack(columns, 1)[slot.argsort(stable=True)]
+
         def attend(call: Call) -> Tensor:
             layer, heads = next(layers), call.key.shape[1]
+            if call.plain and call.suits_cpu_kernel:
+                stores = self._prompts[layer], self._responses[layer]
+                return kernels.attention.decode(call.query, call.key, call.value, spans(heads), *stores, call.scale)
             new, seat, seated = indices(heads)
             # From here on, rows and key heads are one axis, and so are prompts and key heads.
             keys, values = (store.flatten(0, 1) for store in self._responses[layer])

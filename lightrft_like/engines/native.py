@@ -1,6 +1,5 @@
 """The built-in engine, which samples from the trainer's own modules."""
 
-import platform
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,6 +7,7 @@ from functools import partial
 
 import torch
 
+from lightrft_like import kernels
 from lightrft_like.config import RolloutConfig
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Rollout
@@ -58,8 +58,7 @@ class NativeEngine(Engine):
                 stack.enter_context(forward_replaced(head, projection))
             if self._packing_pays():
                 modules = [*whole.backbone.decoder.modules(), head]
-                rows = min(64, self.config.prompts_per_step * self.config.group_size)
-                stack.enter_context(packed_projections(list(dict.fromkeys(modules)), rows))
+                stack.enter_context(packed_projections(list(dict.fromkeys(modules))))
             try:
                 yield
             finally:
@@ -137,6 +136,5 @@ class NativeEngine(Engine):
         return ", ".join(name for name, on in used.items() if on) or "ordinary products"
 
     def _packing_pays(self) -> bool:
-        on_x86 = self.strategy.world.device.type == "cpu" and platform.machine() in ("x86_64", "AMD64")
-        long_enough = self.config.max_new_tokens >= _PACKING_PAYS_FROM
-        return on_x86 and long_enough and self.strategy.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+        suited = kernels.serve(torch.empty(0, dtype=self.strategy.dtype, device=self.strategy.world.device))
+        return suited and self.config.max_new_tokens >= _PACKING_PAYS_FROM

@@ -1,7 +1,7 @@
 """Faster projections for decoding on a CPU.
 
 With few rows, a matrix product spends much of its time rearranging the weights for the kernel. They stay the same
-throughout a rollout, so oneDNN can do that once. The copy fits in the memory that the gradients have given up.
+throughout a rollout, so that is done once. The copy fits in the memory that the gradients have given up.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from lightrft_like import kernels
 from lightrft_like.models.hooks import forward_replaced
 
 _MIN_WEIGHTS = 2**16  # below this, the call costs more than it saves
@@ -19,14 +20,14 @@ _MAX_ROWS = 256  # above this, as in a prefill, the ordinary product is faster
 
 
 @contextmanager
-def packed_projections(modules: list[nn.Module], rows: int) -> Iterator[None]:
+def packed_projections(modules: list[nn.Module]) -> Iterator[None]:
     """`modules` has each module before its parts."""
     covered: set[nn.Module] = set()
     with ExitStack() as stack:
         for module in modules:
             if module not in covered and (weight := _weight_of(module)) is not None:
                 covered.update(module.modules())
-                stack.enter_context(forward_replaced(module, _packed(module, weight, rows)))
+                stack.enter_context(forward_replaced(module, _packed(module, weight)))
         yield
 
 
@@ -42,15 +43,16 @@ def _weight_of(module: Any) -> Tensor | None:
     ):
         return None
     weight = sum(map(module.get_delta_weight, module.active_adapters) if adapted else (), base.weight.detach())
-    return weight.T.contiguous() if isinstance(base, Conv1D) else weight
+    return weight.T if isinstance(base, Conv1D) else weight
 
 
-def _packed(module: nn.Module, weight: Tensor, rows: int) -> Callable[[Tensor], Tensor]:
-    packed, ordinary = torch.ops.mkldnn._reorder_linear_weight(weight, rows), module.forward
-    product, bias, limit = torch.ops.mkldnn._linear_pointwise.default, module.bias, _MAX_ROWS * weight.shape[1]
+def _packed(module: Any, weight: Tensor) -> Callable[[Tensor], Tensor]:
+    project, ordinary, bias = kernels.products.Projection(weight), module.forward, module.bias
+    limit = _MAX_ROWS * weight.shape[1]
 
     def forward(states: Tensor) -> Tensor:
-        fits = 0 < states.numel() <= limit and not torch.is_grad_enabled()
-        return product(states, packed, bias, "none", [], "") if fits else ordinary(states)
+        if states.numel() > limit or torch.is_grad_enabled():
+            return ordinary(states)
+        return project(states) if bias is None else project(states).add_(bias)
 
     return forward

@@ -16,9 +16,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
+from lightrft_like import kernels
 from lightrft_like.distributed import SequenceGroup
 from lightrft_like.models import flash
-from lightrft_like.models.blocks import BlockAttention, blocks_of
 
 SHARED_ATTENTION = "lightrft_shared"
 
@@ -53,6 +53,15 @@ class Call:
     softcap: float | None
     sinks: Tensor | None  # [heads]: a learned logit that takes probability and has no value
 
+    @property
+    def plain(self) -> bool:
+        """Whether it is causal attention and no more, as fused kernels compute it."""
+        return _causal(self.rule) and not self.softcap and self.sinks is None and self.key.shape == self.value.shape
+
+    @property
+    def suits_cpu_kernel(self) -> bool:
+        return kernels.serve(self.query, self.key, self.value) and self.key.shape[3] <= kernels.MAX_DIM
+
     def probabilities(self, scores: Tensor, bias: Tensor, sinks: Tensor | None) -> Tensor:
         """Softmax over the last axis of unscaled fp32 `scores`; `sinks` is `self.sinks`, shaped to broadcast."""
         if self.softcap:
@@ -62,6 +71,10 @@ class Call:
             return scores.softmax(-1).to(self.value.dtype)
         scores = torch.cat([scores, sinks.float().expand(*scores.shape[:-1], 1)], -1)
         return scores.softmax(-1)[..., :-1].to(self.value.dtype)
+
+
+def _causal(rule: object) -> bool:
+    return isinstance(rule, MaskRule) and rule.function is causal_mask_function
 
 
 def bias_of(allowed: Tensor) -> Tensor:
@@ -84,6 +97,7 @@ class Segments:
     observer: Callable[[Call], None] | None = None  # the engine takes its keys and values from here
     _masks: dict[tuple[MaskRule, int, int], Tensor] = field(default_factory=dict)
     _spans: flash.Spans | None = None
+    _table: Tensor | None = None
 
     def __call__(self, call: Call) -> Tensor:
         if self.observer:
@@ -92,14 +106,13 @@ class Segments:
         keys, values = self._completed(call, absent) if any(absent) else (call.key, call.value)
         # Under autocast, rotary embeddings leave queries and keys in fp32 and values in bf16.
         queries, keys = call.query.to(values.dtype), keys.to(values.dtype)
-        rules = [call.rule, *filter(None, self.prompt_rules)]
-        causal = all(isinstance(rule, MaskRule) and rule.function is causal_mask_function for rule in rules)
-        if causal and not call.softcap and call.sinks is None and keys.shape == values.shape:
+        if call.plain and all(map(_causal, filter(None, self.prompt_rules))):
             if not any(absent) and (kernel := flash.kernel_for(queries, values)):
                 self._spans = self._spans or flash.Spans.of(self.groups, values.device)
                 return self._spans.attend(kernel, queries, keys, values, call.scale)
-            if values.is_cpu and all(tensor.stride(3) == 1 for tensor in (queries, keys, values)):
-                return BlockAttention.apply(queries, keys, values, blocks_of(self.groups, absent), call.scale)
+            if call.suits_cpu_kernel:
+                self._table = kernels.attention.table_of(self.groups, absent) if self._table is None else self._table
+                return kernels.attention.RowAttention.apply(queries, keys, values, self._table, call.scale)
         lengths = [length for group in self.groups for length in group]
         asking = [n for group, skip in zip(self.groups, absent, strict=True) for n in (group[0] - skip, *group[1:])]
         # One split, not a slice per segment: each slice's backward pass would fill a whole row with zeros.
@@ -133,7 +146,7 @@ class Segments:
         """The queries are the last tokens of the keys' sequence."""
         queries, keys = query.shape[2], key.shape[2]
         explicit = call.softcap or call.sinks is not None
-        if rule.function is causal_mask_function and not explicit:
+        if _causal(rule) and not explicit:
             bias = None if queries == keys else causal_lower_right(queries, keys)
             grouped = query.shape[1] != key.shape[1]
             return scaled_dot_product_attention(

@@ -1,4 +1,4 @@
-"""RMS norms and gated MLPs in fewer passes over memory, with half as much kept for the backward pass.
+"""RMS norms, gated MLPs and GELUs in fewer passes over memory, with half as much kept for the backward pass.
 
 A module is changed only if it has just given the same result as the replacement, whatever its class is called.
 """
@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import gelu, rms_norm, silu
 
+from lightrft_like import kernels
 from lightrft_like.models.hooks import forward_replaced
 
 _GATED = ("gate_proj", "up_proj", "down_proj")
@@ -25,6 +26,8 @@ def fuse(model: nn.Module) -> None:
                 module.forward = partial(_norm, module, epsilon)
             elif all(isinstance(getattr(module, name, None), nn.Module) for name in _GATED) and _is_gated(module):
                 module.forward = partial(_gated, module)
+            elif "GELU" in type(module).__name__ and _is_gelu(module):
+                module.forward = partial(_gelu, module)
         except (TypeError, ValueError, RuntimeError, IndexError):  # it takes other arguments or shapes
             continue
 
@@ -55,42 +58,33 @@ def _is_gated(module: Any) -> bool:
         return _agree(module(_trial(8)), _gated(module, _trial(8)))
 
 
+def _is_gelu(module: Any) -> bool:
+    """In fp64, since the tail of some forms is all rounding error in fp32."""
+    states = _trial(8).double()
+    return not list(module.parameters()) and _agree(module(states), gelu(states, approximate="tanh"))
+
+
+def _gelu(module: Any, states: Tensor) -> Tensor:
+    if kernels.serve(states):
+        return kernels.rowwise.activate(kernels.rowwise.GELU, states)
+    return type(module).forward(module, states)
+
+
 def _norm(module: Any, epsilon: float, states: Tensor, *others: Any, **named: Any) -> Tensor:
     weight = module.weight
-    if others or named or states.dtype != weight.dtype or not (states.is_cuda or states.dtype == torch.float32):
-        return type(module).forward(module, states, *others, **named)
-    if states.is_cuda:
-        return rms_norm(states, weight.shape, weight, epsilon).to(states.dtype)
-    if torch.is_grad_enabled():
-        return _Norm.apply(states, weight, epsilon)
-    return (states * _inverse_rms(states, epsilon)).mul_(weight)
-
-
-def _inverse_rms(states: Tensor, epsilon: float) -> Tensor:
-    return (
-        torch.linalg.vector_norm(states, dim=-1, keepdim=True).square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
-    )
-
-
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        factor = _inverse_rms(states, epsilon)
-        ctx.save_for_backward(states, weight, factor)
-        return (states * factor).mul_(weight)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        states, weight, factor = ctx.saved_tensors
-        products = upstream * states
-        d_weight = factor.flatten() @ products.reshape(-1, len(weight)) if ctx.needs_input_grad[1] else None
-        along = (products @ weight)[..., None] * factor.square() / len(weight)
-        return torch.mul(upstream, weight, out=products).addcmul_(states, along, value=-1).mul_(factor), d_weight, None
+    if not (others or named) and states.dtype == weight.dtype:
+        if states.is_cuda:
+            return rms_norm(states, weight.shape, weight, epsilon).to(states.dtype)
+        if kernels.serve(states, weight):
+            return kernels.rowwise.norm(states, weight, epsilon)
+    return type(module).forward(module, states, *others, **named)
 
 
 def _gated(module: Any, states: Tensor) -> Tensor:
     """The projections are still called, so adapters, quantisation and sharding see no change."""
     gate, up = module.gate_proj(states), module.up_proj(states)
+    if kernels.serve(gate, up):
+        return module.down_proj(kernels.rowwise.activate(kernels.rowwise.SILU, gate, up))
     return module.down_proj(_Gate.apply(gate, up) if torch.is_grad_enabled() else silu(gate).mul_(up))
 
 

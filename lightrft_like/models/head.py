@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightrft_like import kernels
 from lightrft_like.models.compiled import compiled
 
 # Logits held at once: what stays in a CPU's last-level cache, and what keeps a GPU busy.
@@ -105,8 +106,11 @@ class _TiledLogprobs(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.kept, summaries = {}, []
         for ids in _tiles(states, shape):
-            projected = _project(states, weight, bias, ids)
-            summaries.append(_summary(projected, targets[:, None] - ids.start, shape, temperature))
+            projected, offsets = _project(states, weight, bias, ids), targets[:, None] - ids.start
+            if kernels.serve(projected) and not shape.softcap:
+                summaries.append(kernels.softmax.summary(projected, offsets, shape.scale / temperature))
+            else:
+                summaries.append(_summary(projected, offsets, shape, temperature))
             if ids.stop * len(states) <= kept:
                 ctx.kept[ids.start] = projected
         # [tokens, tiles]. Everything is kept relative to the largest logit, so logits near 100 cost no precision.
@@ -136,7 +140,10 @@ class _TiledLogprobs(torch.autograd.Function):
         for ids in _tiles(states, shape):
             projected = ctx.kept.pop(ids.start) if ids.start in ctx.kept else _project(states, weight, bias, ids)
             offsets = targets[:, None] - ids.start
-            d_projected = _gradient(projected, offsets, shape, temperature, normaliser, entropy, *upstream)
+            if kernels.serve(projected) and not shape.softcap:
+                d_projected = kernels.softmax.gradient(projected, offsets, gain, normaliser, entropy, *upstream)
+            else:
+                d_projected = _gradient(projected, offsets, shape, temperature, normaliser, entropy, *upstream)
             d_states += d_projected @ weight[ids].to(states.dtype)
             if d_weight is not None:
                 d_weight[ids].add_(d_projected.T @ states)
