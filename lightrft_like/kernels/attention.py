@@ -13,7 +13,7 @@ from numba import njit
 from torch import Tensor
 
 from lightrft_like.kernels import LANES, MAX_DIM
-from lightrft_like.kernels.launch import kernel, thread, threads
+from lightrft_like.kernels.launch import blank, kernel, thread, threads
 from lightrft_like.kernels.products import Rows, multiply
 from lightrft_like.kernels.vectors import Floats, Integers, exp, filled, if_less, inlined, load, scratch, store, total
 
@@ -205,7 +205,7 @@ def decode(query: Tensor, key: Tensor, value: Tensor, table: Tensor, shared: Sto
 
 def _attend(query: Tensor, table: Tensor, shared: Store, own: Store, scale: float) -> tuple[Tensor, Tensor]:
     """The output, [1, tokens, heads, dim] like `query`, and the softmax's log-sum-exp."""
-    output, normalisers = torch.empty_like(query), query.new_empty(query.shape[:3])
+    output, normalisers = blank(query), query.new_empty(query.shape[:3])
     stores = *shared, shared[0].shape[2], *own, own[0].shape[2]
     _forward(output, normalisers, query, table, *_sizes(query, own[0], table), float(scale), *stores)
     return output, normalisers

@@ -10,6 +10,7 @@ from typing import Any
 
 import llvmlite.binding
 import numba
+import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
@@ -34,6 +35,12 @@ def share(size: int, unit: int) -> range:
     """This thread's part of `range(0, size, unit)`."""
     count = size // unit
     return range(count * thread() // threads() * unit, count * (thread() + 1) // threads() * unit, unit)
+
+
+def blank(like: torch.Tensor) -> torch.Tensor:
+    """For a result that waits for the backward pass. torch asks glibc for aligned blocks, which never fit the hole
+    that a temporary of the same size has left. NumPy's do."""
+    return torch.from_numpy(np.empty(like.shape, np.float32))
 
 
 def kernel(function: Callable[[Any], None]) -> Callable[..., None]:

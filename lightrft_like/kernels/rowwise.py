@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightrft_like.kernels import LANES
-from lightrft_like.kernels.launch import kernel, share, thread
+from lightrft_like.kernels.launch import blank, kernel, share, thread
 from lightrft_like.kernels.vectors import Floats, exp, filled, inlined, load, store, total
 
 # Both are x * sigmoid(a x + b x^3). GELU is the form with tanh.
@@ -76,8 +76,8 @@ def norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 def _normed(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     assert weight.shape == states.shape[-1:]
-    output = torch.empty_like(states := states.contiguous())
-    _norm(output, states, weight, states.numel(), weight.numel(), epsilon)
+    output = blank(states)
+    _norm(output, states.contiguous(), weight, states.numel(), weight.numel(), epsilon)
     return output
 
 
@@ -105,7 +105,7 @@ def activate(curve: Curve, states: Tensor, factors: Tensor | None = None) -> Ten
 
 
 def _activated(curve: Curve, states: Tensor, factors: Tensor | None) -> Tensor:
-    output = states.new_empty(states.shape)
+    output = blank(states)
     _activate(output, *_operands(states, factors), *curve)
     return output
 
