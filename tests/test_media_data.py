@@ -237,6 +237,13 @@ def test_urls_are_fetched_only_when_allowed(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.parametrize("url", ["https://a.example/b@c.png?signature=d@e/f", "https://me:p@ss@a.example/b@c.png#key"])
+def test_a_urls_secrets_stay_out_of_outputs_and_errors(url):
+    assert Media("image", url).absolute == "https://a.example/b@c.png"
+    with pytest.raises(RowError, match=r"'https://a\.example/b@c\.png'.*allow_urls"):
+        decode_image(Media("image", url), LIMITS)
+
+
 def test_start_up_decodes_only_a_few_rows(omni, monkeypatch):
     decoded = []
     monkeypatch.setattr(encoding, "decode_image", lambda *arguments: decoded.append(1) or decode_image(*arguments))

@@ -23,7 +23,6 @@ from lightrft_like.data.types import Group, Prompt
 from lightrft_like.runs import monitor, samples
 from lightrft_like.runs import report as page
 from lightrft_like.runs.history import History
-from lightrft_like.runs.samples import _file_name
 from lightrft_like.runs.verdict import change, judge
 from lightrft_like.tools.report import report
 from lightrft_like.trainers import summaries
@@ -339,4 +338,3 @@ def test_a_missing_tracker_is_named_before_the_model_loads(llama, tmp_path, monk
 def test_what_may_hold_a_password_is_not_shared():
     tree = {"rewards": [{"name": "remote", "url": "http://a:b@c"}], "rollout.engine_options": {"hf_token": "d"}}
     assert shareable(tree) == {"rewards": [{"name": "remote"}]}
-    assert _file_name("https://a.example/b/c.png?signature=d") == "c.png"

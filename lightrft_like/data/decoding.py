@@ -29,7 +29,7 @@ def stored_size(media: Media, limits: MediaConfig) -> int:
         size = source.stat().st_size
     elif isinstance(source, str) and not source.startswith("data:"):
         if not limits.allow_urls:
-            raise RowError(f"the {media.kind} '{source}' is remote; set data.media.allow_urls to fetch it")
+            raise RowError(f"the {media.kind} '{media.reference}' is remote; set data.media.allow_urls to fetch it")
         return 0
     elif isinstance(source, Image.Image):
         return source.width * source.height

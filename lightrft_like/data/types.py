@@ -1,5 +1,6 @@
 """The values that pass between the stages of a step. Nothing here is padded."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -29,10 +30,10 @@ class Media:
 
     @property
     def reference(self) -> str:
-        """How messages name it; embedded media is found again by its row."""
-        if isinstance(self.source, Path) or (isinstance(self.source, str) and not self.source.startswith("data:")):
-            return str(self.source)
-        return f"embedded {self.kind}"
+        """How messages and outputs name it; its row has the rest. A URL loses its login and its query, often a key."""
+        if isinstance(self.source, str) and not self.source.startswith("data:"):
+            return re.sub(r"(?<=://)[^/?#]*@|[?#].*", "", self.source, flags=re.DOTALL)
+        return str(self.source) if isinstance(self.source, Path) else f"embedded {self.kind}"
 
     @property
     def absolute(self) -> str:

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from lightrft_like.runs import files
 from lightrft_like.runs.files import Record
@@ -81,7 +80,7 @@ class Samples:
             "row": first["row"],
             "prompt": _clipped(first["prompt"], _TEXT_CHARACTERS),
             "reference": first.get("reference"),
-            "sources": [_clipped(_file_name(name), 200) for name in first["media"][:_MOST_SAMPLES]],
+            "sources": [_clipped(Path(name).name, 200) for name in first["media"][:_MOST_SAMPLES]],
             "previews": first.get("previews", []),
             "size": len(lines),
             "samples": [_sample(line, limit) for line in kept],
@@ -136,8 +135,3 @@ def _tokens(line: Record, start: int, end: int, limit: int) -> Record:
         values = line.get(name) and [line[name][place] for place in kept]
         part[name] = values[:1] if values and len(set(values)) == 1 else values
     return part
-
-
-def _file_name(source: str) -> str:
-    """A URL's query may be a signature."""
-    return Path(urlsplit(source).path if "://" in source else source).name
