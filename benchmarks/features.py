@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -22,6 +23,8 @@ Tree = dict[str, Any]
 WORDS = "the of and to in is that it was for on are as with his they at be this from".split()  # noqa: SIM905
 FEATURES = "text", "audio", "video", "lora", "turns", "judge", "eval", "two ranks"
 SIZES = {"prompts": 2, "group": 4, "prompt": 60, "response": 24, "steps": 2}
+_HERE = Path(__file__).parent
+_TORCHRUN = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2"]
 
 
 class Corridor:
@@ -79,9 +82,7 @@ def by_command(tree: Tree, feature: str) -> tuple[float, float]:
     """Seconds, and the largest process's peak in GB."""
     path = Path(tree["run"]["output_dir"]).with_name("job.yaml")
     path.write_text(yaml.safe_dump(tree))
-    launcher = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2"] * (
-        feature == "two ranks"
-    )
+    launcher = _TORCHRUN * (feature == "two ranks")
     command = [sys.executable, *launcher, "-m", "lightrft_like", "eval" if feature == "eval" else "train", "--config"]
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
@@ -94,7 +95,11 @@ def by_command(tree: Tree, feature: str) -> tuple[float, float]:
 
 
 def by_call(tree: Tree, feature: str) -> float:
-    import lightrft_like
+    if feature == "two ranks":  # each makes the call below, and the first to print is read
+        code = f"import features; print('seconds', features.by_call({tree!r}, 'text'))"
+        command = [sys.executable, *_TORCHRUN, "--no-python", sys.executable, "-c", code]
+        return float(re.findall(r"seconds (\d+\.\d+)", subprocess.check_output(command, cwd=_HERE, text=True))[0])
+    import lightrft_like.trainers.ppo  # a caller pays for the imports once
 
     start = time.perf_counter()
     (lightrft_like.evaluate if feature == "eval" else lightrft_like.train)(tree)
@@ -116,10 +121,10 @@ def time_features(root: Path, names: list[str]) -> None:
             shutil.rmtree(tree["run"]["output_dir"])
     print("\n| Feature | Size | CLI: s | API: s | Last step: s, tokens/s | Peak GB |\n|" + "---|" * 6, flush=True)
     for feature, size, tree, seconds, peak, steps in cases:
-        called = "-" if feature == "two ranks" else f"{by_call(tree, feature):.1f}"
+        called = by_call(tree, feature)
         shutil.rmtree(tree["run"]["output_dir"], ignore_errors=True)
         step = "{step_seconds:.2f}, {tokens_per_second:.0f}".format(**steps[-1]) if steps else "-"
-        print(f"| {feature} | {size} | {seconds:.1f} | {called} | {step} | {peak:.1f} |", flush=True)
+        print(f"| {feature} | {size} | {seconds:.1f} | {called:.1f} | {step} | {peak:.1f} |", flush=True)
 
 
 def time_growth(root: Path) -> None:
@@ -180,7 +185,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         # In a process of its own: a child's peak memory counts from this one's.
         script = f"import pathlib, short_models; short_models.save_all(pathlib.Path({name!r}))"
-        subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, check=True)
+        subprocess.run([sys.executable, "-c", script], cwd=_HERE, check=True)
         if "growth" in parts:
             time_growth(Path(name))
         time_features(Path(name), [part for part in parts if part in FEATURES])
