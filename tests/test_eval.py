@@ -319,8 +319,8 @@ def test_a_scalar_model_with_several_heads_on_more_ranks_than_pairs(llama, tmp_p
 
 
 def test_a_judge_that_always_takes_the_first_side_is_right_half_of_the_time(llama, tmp_path):
-    sure = [{"prompt": "x" * (150 + n), "completion": "1"} for n in range(4)]
-    settings = settings_for(llama, tmp_path, True, optim__learning_rate=0.05, run__max_steps=15, data__rows_per_step=4)
+    sure = [{"prompt": "Response 1: a or b? " * (7 + n), "completion": "1"} for n in range(4)]
+    settings = settings_for(llama, tmp_path, True, optim__learning_rate=0.03, run__max_steps=25, data__rows_per_step=4)
     model = lightrft_like.sft(settings, sure).model_dir
     rows = [{"prompt": "?", "response1": "a", "response2": "b", "label": label} for label in ("A", "B", "tie", "A")]
     summary, lines = evaluated(

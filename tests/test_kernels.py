@@ -154,3 +154,20 @@ def test_kernels_run_where_no_folder_can_be_written():
     # With this as the only place to look, and no such folder named, Numba finds none.
     environment = os.environ | {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "tensor(8.)\n"
+
+
+def test_a_request_cannot_outgrow_the_cache(llama):
+    engine, learner = engine_of(llama, max_new_tokens=4)
+    with engine.awake(learner):
+        (rollouts,) = engine.generate([Request(random_groups([(3, [])])[0].prompt, [(0,), (1,)], 1.0, limit=30)])
+    assert [len(rollout.ids) for rollout in rollouts] == [4, 4]
+
+
+def test_what_a_kernel_cannot_do_is_refused():
+    states, weight = torch.randn(2, 16, requires_grad=True), torch.ones(16)
+    (first,) = torch.autograd.grad(kernels.rowwise.norm(states, weight, 1.0).exp().sum(), states, create_graph=True)
+    with pytest.raises(RuntimeError, match="twice"):
+        first.sum().backward()
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(AssertionError):
+        kernels.rowwise.norm(states, weight, 1.0)

@@ -42,8 +42,11 @@ def reinforce(logprobs, advantages):
 
 
 class Slow(launch.Hallway):
+    begun = False
+
     def step(self, action):
-        time.sleep(0.1 * (len(action) % 2))
+        time.sleep(0.1 * (not self.begun and sum(action.encode()) % 2))  # about half of the episodes, on any model
+        self.begun = True
         return super().step(action)
 
 

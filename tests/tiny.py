@@ -20,7 +20,8 @@ _SIZES = {
 _WINDOW = {"sliding_window": 5}
 # name: (model type, settings, whether prompts can be shared)
 ARCHITECTURES = {
-    "llama-tied": ("llama", {**_SIZES, "tie_word_embeddings": True}, True),
+    # Heads of 16 take the CPU kernel for attention, and those of 8 take torch's.
+    "llama-tied": ("llama", {**_SIZES, "head_dim": 16, "tie_word_embeddings": True}, True),
     "gpt2-learned-positions": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512}, True),
     "mistral-window": ("mistral", {**_SIZES, **_WINDOW}, True),
     "gemma2-softcap": (

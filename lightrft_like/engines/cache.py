@@ -136,6 +136,7 @@ class Cache:
         @functools.cache
         def spans(heads: int) -> Tensor:
             row, size = torch.arange(rows), self.capacity
+            assert rows <= size.sequences and own <= size.new_tokens and shared <= size.prompt_tokens
             columns = row, slot * heads * size.prompt_tokens, length, row * heads * size.new_tokens, age + 1
             return torch.stack(columns, 1)[slot.argsort(stable=True)]
 

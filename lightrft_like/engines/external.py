@@ -130,7 +130,7 @@ class ExternalEngine(Engine):
             if request.hot_start:  # the engine names the likeliest first tokens, and each sample draws its own
                 self._ask(samples, prompt, 1.0, 1, self.config.first_token_top_k)
             for sample in () if request.hot_start else samples:
-                self._ask([sample], prompt, request.temperature, request.limit or self.config.max_new_tokens)
+                self._ask([sample], prompt, request.temperature, self.sampler.longest(request.limit))
 
     def _ask(self, samples: list[Sample], prompt: Prompt, temperature: float, limit: int, top: int = 0) -> None:
         seed = int(samples[0].random.integers(2**62))
@@ -170,7 +170,7 @@ class ExternalEngine(Engine):
             sample.ids, sample.logprobs = [token], [logprob]
             sample.finish_reason = sampler.finish_reason(sample.ids, request.limit)
             if not sample.finish_reason:
-                limit = request.limit or self.config.max_new_tokens
+                limit = self.sampler.longest(request.limit)
                 self._ask([sample], extended(draw.prompt, [token]), request.temperature, limit - 1)
             return
         ids, logprobs = sample.ids + drawn.ids, sample.logprobs + drawn.logprobs

@@ -71,7 +71,7 @@ class NativeEngine(Engine):
         assert self._actor is not None, "the engine is asleep"
         packer = self._actor.backbone.packer
         for request in requests:
-            longest = request.length + (request.limit or self.config.max_new_tokens)
+            longest = request.length + self.sampler.longest(request.limit)
             shared = packer.shared and packer.capped(longest) == longest
             (self._waiting if shared else self._unshared).append(request)
             self._open += shared * len(request.seeds)

@@ -64,8 +64,11 @@ class Sampler:
             sample.logprobs.append(logprob)
             sample.finish_reason = self.finish_reason(sample.ids, sample.request.limit)
 
+    def longest(self, limit: int | None) -> int:
+        return min(limit or self.config.max_new_tokens, self.config.max_new_tokens)
+
     def room(self, sample: Sample) -> int:
-        return (sample.request.limit or self.config.max_new_tokens) - len(sample.ids)
+        return self.longest(sample.request.limit) - len(sample.ids)
 
     def draw(self, logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
         """Ids and their log-probs, [rows, 1] like `temperatures` and `uniforms`. The host waits for nothing here.
@@ -99,7 +102,7 @@ class Sampler:
             tail = self.pretrained.tokenizer.decode(ids[-self.tail :], clean_up_tokenization_spaces=False)
             if any(stop in tail for stop in self.config.stop):
                 return "stop"
-        return "length" if len(ids) >= (limit or self.config.max_new_tokens) else None
+        return "length" if len(ids) >= self.longest(limit) else None
 
 
 def _choose(weights: Tensor, uniforms: Tensor, sampled: Tensor) -> Tensor:

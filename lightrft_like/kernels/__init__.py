@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 MAX_DIM = 256  # of an attention head
 LANES = 16  # floats in a vector: one cache line, and one or two registers
+_PLAIN = Tensor, torch.nn.Parameter
 AVAILABLE = bool(
     sys.platform == "linux"
     and torch.backends.cpu.get_cpu_capability().startswith("AVX")
@@ -25,7 +26,7 @@ AVAILABLE = bool(
 def serve(*tensors: Tensor) -> bool:
     """Whether these are whole fp32 tensors in main memory, with rows of whole vectors."""
     return AVAILABLE and all(
-        type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu and t.dtype == torch.float32 and not t.shape[-1] % LANES
+        type(t) in _PLAIN and t.is_cpu and t.dtype == torch.float32 and t.ndim and not t.shape[-1] % LANES
         for t in tensors
     )
 

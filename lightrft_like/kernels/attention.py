@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from numba import njit
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from lightrft_like.kernels import LANES, MAX_DIM
 from lightrft_like.kernels.launch import blank, kernel, thread, threads
@@ -64,16 +65,8 @@ def _add_product(
 ) -> None:
     """[rows, dim] += [rows, depth] @ [depth, dim]"""
     for column in range(0, dim, LANES):
-        multiply(
-            (output + column, dim),
-            left,
-            step,
-            (right + column, dim),
-            rows,
-            depth,
-            True,
-            ahead + column * max(rows, depth),
-        )
+        multiply((output + column, dim), left, step, (right + column, dim), rows, depth, True, ahead)
+        ahead = ahead + LANES * max(rows, depth)
 
 
 @njit(error_model="numpy")
@@ -246,6 +239,7 @@ class RowAttention(torch.autograd.Function):
         return output
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         *saved, query, table, keys, values = ctx.saved_tensors
         count, heads = torch.get_num_threads(), keys.shape[1]

@@ -65,8 +65,9 @@ def kernel(function: Callable[[Any], None]) -> Callable[..., None]:
         values = []
         for argument in arguments:
             if (kind := type(argument)) not in _NUMBERS:
-                assert argument.is_cpu and argument.is_contiguous()
-                kind, argument = argument.dtype, argument.data_ptr()
+                address = argument.data_ptr()  # 0 if sharding has freed it
+                assert argument.is_cpu and argument.is_contiguous() and (address or not argument.numel())
+                kind, argument = argument.dtype, address
             kinds.append(kind)
             values.append(argument)
         entry, layout = compiled(*kinds)

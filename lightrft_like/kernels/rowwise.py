@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from lightrft_like.kernels import LANES
 from lightrft_like.kernels.launch import blank, kernel, share, thread
@@ -89,9 +90,10 @@ class _Norm(torch.autograd.Function):
         return _normed(states, weight, epsilon)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         states, weight = (tensor.contiguous() for tensor in ctx.saved_tensors)
-        assert weight.shape == states.shape[-1:] and weight.untyped_storage().nbytes()  # sharding may have freed it
+        assert weight.shape == states.shape[-1:]  # ZeRO-3 may have emptied it
         d_states, d_weights = torch.empty_like(states), weight.new_zeros(torch.get_num_threads(), len(weight))
         _norm_backward(
             d_states, d_weights, upstream.contiguous(), states, weight, states.numel(), len(weight), ctx.epsilon
@@ -124,6 +126,7 @@ class _Activation(torch.autograd.Function):
         return _activated(curve, states, factors)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         inputs, upstream = ctx.saved_tensors, upstream.contiguous()
         d_states, d_factors = (None if own is None else torch.empty_like(upstream) for own in inputs)

@@ -1,6 +1,6 @@
 """RMS norms, gated MLPs and GELUs in fewer passes over memory, with half as much kept for the backward pass.
 
-A module is changed only if it has just given the same result as the replacement, whatever its class is called.
+A module is changed only if it has just given the same result as the formula that replaces it.
 """
 
 from contextlib import ExitStack
@@ -64,10 +64,10 @@ def _is_gelu(module: Any) -> bool:
     return not list(module.parameters()) and _agree(module(states), gelu(states, approximate="tanh"))
 
 
-def _gelu(module: Any, states: Tensor) -> Tensor:
-    if kernels.serve(states):
-        return kernels.rowwise.activate(kernels.rowwise.GELU, states)
-    return type(module).forward(module, states)
+def _gelu(module: Any, *given: Any, **named: Any) -> Tensor:
+    if len(given) == 1 and not named and kernels.serve(*given):
+        return kernels.rowwise.activate(kernels.rowwise.GELU, *given)
+    return type(module).forward(module, *given, **named)
 
 
 def _norm(module: Any, epsilon: float, states: Tensor, *others: Any, **named: Any) -> Tensor:

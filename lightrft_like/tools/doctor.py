@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from lightrft_like import kernels
 from lightrft_like.config import Config, StrategyConfig
 from lightrft_like.config.inference import run_of
 from lightrft_like.data.dataset import Dataset
@@ -274,7 +275,8 @@ class Checkup:
         _fact("attention", {None: "not probed", "shared": shared}.get(path, f"plain ({path}): prompts are not shared"))
         heads = torch.empty(1, 8, 1, 128, dtype=dtype, device=self.world.device)
         kernel = kernel_for(heads, heads) if path == "shared" else None
-        name = "PyTorch" if kernel is None else "flash-attn" if "flash_attn" in kernel.__name__ else "PyTorch's varlen"
+        plain = "ours for x86" if path == "shared" and kernels.serve(heads) else "PyTorch"
+        name = plain if kernel is None else "flash-attn" if "flash_attn" in kernel.__name__ else "PyTorch's varlen"
         _fact("kernel", f"{name}, in {str(dtype)[6:]}")
         if collector:
             _fact("engine", getattr(collector.engine, "name", "native"))
