@@ -8,10 +8,11 @@ import sys
 import pytest
 import tiny
 import torch
-from helpers import actor_of, engine_of, flat, gradient, random_groups, relative_error
+from helpers import actor_of, engine_of, flat, gradient, random_groups, relative_error, stock_logprobs, stock_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import gelu, rms_norm, scaled_dot_product_attention, silu
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from lightrft_like import kernels
 from lightrft_like.data.types import Group
@@ -68,6 +69,27 @@ def test_activations_hold_far_from_zero_and_keep_a_nan():
     assert_same_with_gradients(lambda x: ours.activate(ours.SILU, x), silu, states, tolerance=2e-6)
     assert_same_with_gradients(lambda x: ours.activate(ours.GELU, x), lambda x: gelu(x, approximate="tanh"), states)
     assert ours.activate(ours.SILU, torch.full((16,), math.nan)).isnan().all()
+
+
+@settings(max_examples=30)
+@given(st.integers(1, 2), st.integers(1, 3), st.integers(1, 5), st.sampled_from([32, 96]), THREADS)
+def test_rotation_is_that_of_transformers(rows, heads, tokens, dim, threads):
+    start(threads)
+    angles, states = torch.randn(2, rows, tokens, dim), torch.randn(rows, heads, tokens, dim)
+    assert kernels.rotary.fits(states, *angles) and not kernels.rotary.fits(states, *angles[..., :16])
+    ours, stock = (lambda x: kernels.rotary.rotate(x, *angles)), (lambda x: apply_rotary_pos_emb(x, x, *angles)[0])
+    assert_same_with_gradients(ours, stock, states)
+
+
+@pytest.mark.parametrize(("name", "calls"), [("llama-tied", 4), ("cohere-logit-scale", 0), ("phi-head-bias", 0)])
+def test_only_whole_heads_paired_by_halves_are_rotated_by_the_kernel(tmp_path, monkeypatch, name, calls):
+    path, made, rotate = tiny.save_text_model(tmp_path, name, hidden_size=128, head_dim=32), [], kernels.rotary.rotate
+    actor, (group,) = actor_of(path), random_groups([(5, [9])])
+    monkeypatch.setattr(kernels.rotary, "rotate", lambda *given: made.append(1) or rotate(*given))
+    expected = stock_logprobs(stock_model(path), group.prompt.ids, group.rollouts[0].ids)
+    assert not made  # the class is as it was
+    torch.testing.assert_close(actor([group])[0], expected, atol=1e-3, rtol=0)
+    assert len(made) == calls
 
 
 def allowed(groups):
@@ -128,9 +150,14 @@ def test_attention_keeps_a_nan_and_bears_huge_scores():
 
 
 def test_a_rollout_and_its_gradient_are_the_same_without_the_kernels(tmp_path, monkeypatch):
-    path = tiny.save_text_model(tmp_path, random=False, hidden_size=256, intermediate_size=256, attention_bias=True)
+    path = tiny.save_text_model(
+        tmp_path, random=False, hidden_size=256, intermediate_size=256, head_dim=32, attention_bias=True
+    )
     prompts, results, used = [group.prompt for group in random_groups([(3, []), (120, [])])], [], set()
-    owners = dict.fromkeys(["decode", "table_of"], kernels.attention) | {"Projection": kernels.products}
+    owners = dict.fromkeys(["decode", "table_of"], kernels.attention) | {
+        "Projection": kernels.products,
+        "rotate": kernels.rotary,
+    }
     for name, owner in (owners | dict.fromkeys(["norm", "activate"], kernels.rowwise)).items():
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *given, name=name, real=real: used.add(name) or real(*given))
@@ -145,7 +172,7 @@ def test_a_rollout_and_its_gradient_are_the_same_without_the_kernels(tmp_path, m
             sampled = engine.generate([Request(p, [(i, m) for m in range(7)], 1.0) for i, p in enumerate(prompts)])
         learner.backward(learner([Group(*pair) for pair in zip(prompts, sampled, strict=True)])[0].sum())
         results.append((flat(r.arrays["sampler_logprobs"] for own in sampled for r in own), gradient(learner.module)))
-        assert len(used) == 5 * available
+        assert len(used) == 6 * available
     assert all(relative_error(*pair) < 1e-4 for pair in zip(*results, strict=True))
 
 

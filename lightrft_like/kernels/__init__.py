@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from lightrft_like.kernels import attention, products, rowwise, softmax  # noqa: F401
+    from lightrft_like.kernels import attention, products, rotary, rowwise, softmax  # noqa: F401
 
 MAX_DIM = 256  # of an attention head
 LANES = 16  # floats in a vector: one cache line, and one or two registers
@@ -33,6 +33,6 @@ def serve(*tensors: Tensor) -> bool:
 
 def __getattr__(name: str) -> ModuleType:
     """Numba is slow to import, and other platforms do not install it."""
-    if name not in ("attention", "products", "rowwise", "softmax"):
+    if name not in ("attention", "products", "rotary", "rowwise", "softmax"):
         raise AttributeError(name)
     return importlib.import_module(f"{__name__}.{name}")

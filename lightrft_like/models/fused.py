@@ -13,6 +13,7 @@ from torch.nn.functional import gelu, rms_norm, silu
 
 from lightrft_like import kernels
 from lightrft_like.models.hooks import forward_replaced
+from lightrft_like.models.rotary import fuse_rotation
 
 _GATED = ("gate_proj", "up_proj", "down_proj")
 
@@ -28,6 +29,8 @@ def fuse(model: nn.Module) -> None:
                 module.forward = partial(_gated, module)
             elif "GELU" in type(module).__name__ and _is_gelu(module):
                 module.forward = partial(_gelu, module)
+            else:
+                fuse_rotation(module)
         except (TypeError, ValueError, RuntimeError, IndexError):  # it takes other arguments or shapes
             continue
 
