@@ -40,7 +40,7 @@ test-gpu:
 test-floor: install
 	test -d $(FLOOR) || $(BIN)/python -m pip install --target $(FLOOR) transformers==5.17.0
 	PYTHONPATH=$(FLOOR) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q -p xdist.plugin -n 2 \
-		tests/test_models.py tests/test_engine.py tests/test_media_models.py tests/test_fast_paths.py
+		tests/test_models.py tests/test_engine.py tests/test_media_models.py tests/test_fast_paths.py tests/test_kernels.py
 
 # On Python 3.12, with the oldest torch that is supported.
 test-py312: $(VENV312)/.installed
