@@ -13,7 +13,7 @@ from lightrft_like.config.base import Section
 from lightrft_like.config.loading import ConfigLike, dotted_fields, load, load_config, read_tree
 from lightrft_like.config.rollout import RolloutConfig
 from lightrft_like.config.root import Config
-from lightrft_like.config.sections import RunConfig
+from lightrft_like.config.run import RunConfig
 from lightrft_like.errors import UserError
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from lightrft_like.config.base import EngineName, Section, entries
-from lightrft_like.config.sections import MediaConfig
+from lightrft_like.config.data import MediaConfig
 
 TOKEN_VARIABLE = "LIGHTRFT_REWARD_TOKEN"  # not a setting, since configurations are stored and shared
 TRAINED_INPUT = ("instruction", "chat_template", "media")  # the `data` settings that a reward model keeps

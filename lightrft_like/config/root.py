@@ -1,20 +1,17 @@
 """The whole configuration, and the checks that span sections."""
 
-import re
 from typing import Any
 
 from lightrft_like.config.algorithm import PRESETS, AlgorithmConfig
 from lightrft_like.config.base import Section
+from lightrft_like.config.data import DataConfig
+from lightrft_like.config.model import ModelConfig
+from lightrft_like.config.optim import OptimConfig
 from lightrft_like.config.preferences import DpoConfig, IlqlConfig, RewardModelConfig
 from lightrft_like.config.rewards import Rewards
 from lightrft_like.config.rollout import RolloutConfig
-from lightrft_like.config.sections import (
-    DataConfig,
-    ModelConfig,
-    OptimConfig,
-    RunConfig,
-    StrategyConfig,
-)
+from lightrft_like.config.run import RunConfig
+from lightrft_like.config.strategy import StrategyConfig
 from lightrft_like.errors import UserError
 
 _CRITIC_KEYS = ("model.critic_path", "optim.critic_learning_rate")
@@ -32,14 +29,6 @@ UNUSED_BY = {
         *("reward_model.", "dpo.", "optim.aux_loss_coef", "optim.ema_decay", "data.min_reward", "data.judge"),
     ),
 }
-# These leave the mathematics alone, so they may change when a run resumes.
-_RESUMABLE = (
-    "strategy.", "rollout.engine", "rollout.tensor_parallel", "rollout.memory_fraction", "rollout.cache_gb",
-    "rollout.max_logprob_gap", "model.attention", "model.gradient_checkpointing", "algorithm.max_refills",
-    "ilql.guidance", "run.output_dir", "run.max_steps", "run.save_every", "run.keep_checkpoints", "run.keep_best",
-    "run.eval_every", "run.save_trajectories", "run.trackers", "data.drop_invalid",
-)  # fmt: skip
-_RESUMABLE_IN_REWARDS = re.compile(r"rewards\.\d+\.(url|timeout_seconds|retries|concurrency|batch_size|engine)")
 
 
 class Config(Section):
@@ -107,20 +96,12 @@ class Config(Section):
     def needs_reference(self, command: str) -> bool:
         return command == "dpo" or (command == "train" and self.algorithm.kl_coef > 0)
 
-    def conflicts(self, earlier: "Config") -> list[str]:
-        """The differences that rule out resuming a run that began with `earlier`."""
-        return [
-            f"{key}: was {old!r}, is now {new!r}"
-            for key, (old, new) in self._differences(earlier).items()
-            if not (key.startswith(_RESUMABLE) or _RESUMABLE_IN_REWARDS.fullmatch(key))
-        ]
-
-    def _differences(self, other: "Config") -> dict[str, tuple[Any, Any]]:
+    def differences(self, other: "Config") -> dict[str, tuple[Any, Any]]:
         old, new = (_flatten(config.model_dump(mode="json")) for config in (other, self))
         return {key: (old.get(key), new.get(key)) for key in {**old, **new} if old.get(key) != new.get(key)}
 
     def refuse_changed(self, prefixes: tuple[str, ...], reason: str) -> None:
-        for key in self._differences(type(self)(model=ModelConfig(path=self.model.path))):
+        for key in self.differences(type(self)(model=ModelConfig(path=self.model.path))):
             if key.startswith(prefixes):
                 raise UserError(f"{key} has no effect {reason}")
 

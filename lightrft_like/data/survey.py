@@ -1,19 +1,19 @@
 """One pass over the rows before the model loads, so that bad input is refused before it can cost a run."""
 
 import logging
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 
 from lightrft_like.data.dataset import Dataset, InvalidRow
 from lightrft_like.data.decoding import stored_size
+from lightrft_like.data.fingerprints import row_digest
+from lightrft_like.data.lengths import text_tokens_of
 from lightrft_like.data.sources import SPLITS
-from lightrft_like.data.types import Example, Media, MediaKind, Prompt, RowError
+from lightrft_like.data.types import Example, MediaKind, Prompt
 from lightrft_like.distributed import World
 from lightrft_like.errors import UserError
 
@@ -31,6 +31,9 @@ class Survey:
     labels: set[str]  # the aspects in which pairs are compared
     fingerprint: int  # to notice that the data changed under a resumed run
     samples: list[Prompt]  # a small prompt for each kind of media, for the start-up probe
+
+    def eval_rows(self, most: int | None) -> list[int]:
+        return np.concatenate(self.rows)[:most].tolist()
 
 
 @dataclass
@@ -98,14 +101,15 @@ def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -
         try:
             if (example := dataset.example(row)) is None:
                 continue
-            found.fingerprint += _digest(row, example)  # even if it is then dropped, which may change on a resume
+            # Also a row that is then dropped, since dropping may change on a resume.
+            found.fingerprint += row_digest(dataset, row, example)
             with dataset.naming(row):
                 check(example)
                 if example.recorded and not example.media:
                     dataset.group(row)  # its ids must be this tokenizer's
                 for side in example.sides or [example]:
-                    text_tokens[index] = max(text_tokens[index], _text_tokens(dataset, side, frames))
-                for media in _media_of(example):
+                    text_tokens[index] = max(text_tokens[index], text_tokens_of(dataset, side, frames))
+                for media in example.all_media:
                     items[media.kind][index] += 1
                     sizes[media.kind][index] += stored_size(media, dataset.config.media)
         except InvalidRow as error:
@@ -119,47 +123,6 @@ def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -
         found.splits[index] = 1 if split in SPLITS["train"] else 2 if split in SPLITS["eval"] else 0
     _measure_media(dataset, share, found, text_tokens, items, sizes)
     return found
-
-
-def _media_of(example: Example) -> list[Media]:
-    return [*example.media, *(media for side in example.sides for media in side.media[len(example.media) :])]
-
-
-def _digest(row: int, example: Example) -> int:
-    """Media counts by its file's name, so that a damaged file can be replaced."""
-    cells = {name: value for name, value in example.columns.items() if isinstance(value, str | int | float)}
-    names = [media.source.name for media in _media_of(example) if isinstance(media.source, Path)]
-    sides = [[side.messages for side in example.sides], example.labels] if example.sides else []
-    return zlib.crc32(ascii((row, example.messages, example.columns.get("answer"), names, cells, *sides)).encode())
-
-
-def _bytes(text: str) -> int:
-    try:
-        return len(text.encode())
-    except UnicodeEncodeError:
-        raise RowError("its text is not valid Unicode: it holds half of a surrogate pair") from None
-
-
-def _text_tokens(dataset: Dataset, example: Example, frames: dict[tuple[object, ...], int]) -> int:
-    """An upper bound. A token is at least a byte, so most rows are seen to fit without being tokenised.
-
-    Most need not be rendered either: a template adds no more to plain turns than the whole of an earlier row with the
-    same roles, which `frames` holds. Whatever this misses is found when the row is loaded.
-    """
-    encoder, messages, shape = dataset.encoder, example.messages, None
-    if not (dataset.layouts.kinds or example.tools) and all(len(message) == 2 for message in messages):
-        shape = (encoder.is_chat(example), example.prefilled, *(message["role"] for message in messages))
-        bound = frames.get(shape, 0) + sum(_bytes(message["content"]) for message in messages)
-        if shape in frames and bound <= (dataset.limit or bound):
-            return bound
-    bound = _bytes(text := encoder.render(example)) + 2
-    if shape:
-        frames[shape] = min(bound, frames.get(shape, bound))
-    if dataset.limit is None or bound <= dataset.limit:
-        return bound
-    tokens = len(dataset.encoder.tokenize(text)["input_ids"])
-    dataset.check_length(tokens, with_media=False)
-    return tokens
 
 
 def _measure_media(

@@ -56,6 +56,12 @@ class Example:
     sides: "list[Example]" = field(default_factory=list)  # of a preference pair: this prompt with each candidate
     labels: dict[str, float] = field(default_factory=dict)  # per aspect: 1 if the first side wins, 0.5 for a tie, or 0
     margin: float = 0.0
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's own `chat_template_kwargs`
+
+    @property
+    def all_media(self) -> list[Media]:
+        """The prompt's media, and what each side of a pair adds to it."""
+        return [*self.media, *(media for side in self.sides for media in side.media[len(self.media) :])]
 
 
 @dataclass

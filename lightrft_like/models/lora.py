@@ -30,3 +30,7 @@ def add_adapter(model: Any, config: ModelConfig, frozen: dict[str, nn.Module], w
     )
     with loading("model.lora_targets", ", ".join(config.lora_targets)):
         return peft.get_peft_model(model, settings)
+
+
+def merge_adapter(wrapper: Any) -> Any:
+    return wrapper.merge_and_unload()

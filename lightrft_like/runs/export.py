@@ -14,7 +14,7 @@ from lightrft_like.models.backbone import Backbone
 from lightrft_like.models.hooks import attribute_set
 from lightrft_like.models.ilql import HEADS_FILE, make_heads
 from lightrft_like.models.loading import read_model
-from lightrft_like.models.lora import add_adapter
+from lightrft_like.models.lora import add_adapter, merge_adapter
 from lightrft_like.models.scalar import make_head, save_scalar
 from lightrft_like.runs import files
 from lightrft_like.runs.checkpoints import read_weights
@@ -47,7 +47,7 @@ def export_checkpoint(
         wrapper.save_pretrained(_staging(adapter_dir))
         _finish(adapter_dir, pretrained)
     if model_dir:
-        model = wrapper.merge_and_unload() if wrapper else model
+        model = merge_adapter(wrapper) if wrapper else model
         if scalar or config.data.judge:  # as a reward, it is then shown its input as it was in training
             model.config.reward_input = config.data.model_dump(include=set(TRAINED_INPUT))
         # Many published generation settings fail the validation that saving applies; they are written as they came.

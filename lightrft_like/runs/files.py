@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import math
 import os
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -34,6 +36,17 @@ def read_records(path: Path) -> list[Record]:
         return [json.loads(line) for line in lines if line.strip()]
     except json.JSONDecodeError as error:
         raise UserError(f"{path}: remove the damaged line {error.doc:.80}") from None
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def json_line(record: Record, default: Callable[[Any], str] = str) -> str:
+    return json.dumps(_finite(record), default=default) + "\n"
 
 
 def trajectory_file(folder: Path, step: int) -> Path:

@@ -1,38 +1,25 @@
 """The output folder, apart from its checkpoints. Rank 0 alone writes to it."""
 
 import fcntl
-import json
-import math
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import yaml
 
 from lightrft_like.config import Config, load_config
+from lightrft_like.config.resuming import conflicts
 from lightrft_like.distributed import World
 from lightrft_like.errors import UserError
 from lightrft_like.runs import files
 from lightrft_like.runs.checkpoints import list_checkpoints, read_state
-from lightrft_like.runs.files import Attachment, Record, read_records
+from lightrft_like.runs.files import Record, read_records
 
 _HEADER = "# The resolved configuration of this run, written by lightrft-like.\n"
 _VISIBILITY_SECONDS = 10
 _RESULTS = ("model", "model-ema", "adapter", "checkpoints", "trajectories", "metrics.jsonl", "report.html")
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _line(record: Record, default: Callable[[Any], str] = str) -> str:
-    return json.dumps(_finite(record), default=default) + "\n"
 
 
 class RunFolder:
@@ -60,8 +47,8 @@ class RunFolder:
         if not (stored.is_file() and stored.read_bytes().startswith(_HEADER.encode())):
             if foreign := [name for name in (*_RESULTS, stored.name) if (self.path / name).exists()]:
                 raise UserError(f"run.output_dir: '{self.path}' holds a '{foreign[0]}' that this run would overwrite")
-        elif self._has_trained() and (conflicts := config.conflicts(self._earlier(stored))):
-            listing = "".join(f"\n  {conflict}" for conflict in conflicts)
+        elif self._has_trained() and (changes := conflicts(config, self._earlier(stored))):
+            listing = "".join(f"\n  {change}" for change in changes)
             raise UserError(f"run.output_dir: '{self.path}' holds another configuration; use a new folder{listing}")
 
     def check_shared(self, world: World) -> None:
@@ -108,27 +95,13 @@ class RunFolder:
             self.path / "config.yaml", _HEADER + yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
         )
         kept = [record for record in read_records(self.metrics) if step and record["step"] < step + logged]
-        files.write_text(self.metrics, "".join(map(_line, kept)))
+        files.write_text(self.metrics, "".join(map(files.json_line, kept)))
         for later in files.trajectory_steps(self.trajectories):
             if later > step:
                 files.trajectory_file(self.trajectories, later).unlink(missing_ok=True)
 
     def add_metrics(self, record: Record) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
-            file.write(_line(record))
+            file.write(files.json_line(record))
             file.flush()
             os.fsync(file.fileno())  # a checkpoint must not get ahead of the log
-
-    def add_trajectories(self, step: int, records: Iterable[Record]) -> None:
-        self.trajectories.mkdir(exist_ok=True)
-        lines = "".join(_line(record, self._stored) for record in records)
-        files.write_text(files.trajectory_file(self.trajectories, step), lines)
-
-    def _stored(self, value: Any) -> str:
-        """What a trajectory says in place of a value that JSON cannot hold."""
-        if not isinstance(value, Attachment):
-            return str(value)
-        if not (path := self.trajectories / files.PREVIEWS / value.name).exists():
-            path.parent.mkdir(exist_ok=True)
-            files.write_bytes(path, value.content)
-        return value.name

@@ -1,0 +1,32 @@
+"""The run section: its folder, its length, and what it saves."""
+
+from typing import Annotated, Literal
+
+from pydantic import (
+    BeforeValidator,
+    NonNegativeInt,
+    PositiveInt,
+)
+
+from lightrft_like.config.base import Section, listed
+
+
+class RunConfig(Section):
+    output_dir: str = "out"
+    """Running the same command again resumes from here."""
+    max_steps: PositiveInt | None = None
+    """The data wraps round until then. Default: one pass."""
+    seed: NonNegativeInt = 0
+    """Of the data order, the samples and any new weights."""
+    save_every: NonNegativeInt = 20
+    """Steps between checkpoints; 0 saves at the end only."""
+    keep_checkpoints: PositiveInt = 2
+    """How many of the latest checkpoints are kept."""
+    keep_best: bool = True
+    """Also save and keep the checkpoint with the best evaluation."""
+    eval_every: NonNegativeInt = 20
+    """Steps between evaluations; 0 evaluates at the start and the end only."""
+    save_trajectories: bool = True
+    """Write every sample to trajectories/. The report takes its samples from there."""
+    trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(listed)] = ()
+    """Also send the metrics to these; each needs the extra of its name."""
