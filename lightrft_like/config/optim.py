@@ -14,10 +14,11 @@ from lightrft_like.config.base import Section
 
 
 class OptimConfig(Section):
+    # A run takes its default rates and its number of updates from config/defaults.py.
     optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
     """`adamw_8bit` keeps its moments in a quarter of the memory."""
     learning_rate: NonNegativeFloat = 1e-6
-    """AdamW's peak rate."""
+    """AdamW's peak rate. The default depends on the command, and on whether LoRA is used."""
     critic_learning_rate: NonNegativeFloat = 1e-5
     """The critic's peak rate."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)

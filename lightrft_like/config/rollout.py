@@ -28,7 +28,7 @@ class RolloutConfig(Section):
     """Over all ranks."""
     group_size: PositiveInt = 8
     """Samples per prompt."""
-    max_new_tokens: PositiveInt = 128
+    max_new_tokens: PositiveInt = 128  # a command that samples takes its default from config/defaults.py
     """Limit on a response; in an episode, on all that follows the prompt."""
     temperature: PositiveFloat = 1.0
     """Applies to sampling and to every log-prob in the loss."""

@@ -45,8 +45,10 @@ class Config(Section):
     strategy: StrategyConfig = StrategyConfig()
     run: RunConfig = RunConfig()
 
-    def check_for(self, command: str, eval_given: bool = False) -> None:
-        if not (eval_given or self.data.eval):
+    def check_for(self, command: str, eval_given: bool = False, resuming: bool = False) -> None:
+        """Refuse what `command` would ignore. `eval_given` says that held-out rows come from Python."""
+        evaluates = eval_given or bool(self.data.eval)
+        if not evaluates:
             self.refuse_changed(("data.max_eval_rows", "rollout.eval_temperature"), "without data.eval")
         self.refuse_changed(UNUSED_BY[command], f"in `{command}`")
         if self.model.load_in_4bit and self.strategy.shards_weights:
@@ -57,10 +59,21 @@ class Config(Section):
             self.refuse_changed(("strategy.offload_reference",), "without a separate reference model")
         if command == "ilql" and not self.rewards:
             self.refuse_changed(("rollout.",), "in `ilql` without rewards")
-        elif command == "ilql" and not (eval_given or self.data.eval):
+        elif command == "ilql" and not evaluates:
             raise UserError("rewards have no effect in `ilql` without data.eval, on whose prompts they score samples")
         if command == "train":
             self._check_online()
+        if not resuming:  # these settings do no harm, so they must not keep a stored run from going on
+            self._check_evaluation(command, evaluates)
+
+    def _check_evaluation(self, command: str, evaluates: bool) -> None:
+        if not evaluates:
+            self.refuse_changed(("run.keep_best",), "without data.eval")
+            if self.run.eval_every > 0:  # 0 asks for no evaluations along the way, and gets none
+                self.refuse_changed(("run.eval_every",), "without data.eval")
+        if command == "ilql" and self.rollout.eval_temperature == 0:
+            reason = "in `ilql`, whose evaluation is greedy; set rollout.eval_temperature"
+            self.refuse_changed(("rollout.top_k", "rollout.top_p"), reason)
 
     def _check_online(self) -> None:
         algorithm, rollout = self.algorithm, self.rollout
