@@ -65,6 +65,11 @@ class Feed(Loader):
         self.order, self.one_pass = Order(survey.rows, weights, seed, dataset.config.shuffle), one_pass
         self.position = 0  # rows drawn so far
 
+    @property
+    def pass_ended(self) -> bool:
+        """Whether the run makes a single pass, and its last row has just been drawn."""
+        return self.one_pass and self.position == self.order.size
+
     def take(self, count: int, chance: Callable[[int], float] | None = None) -> list[Group]:
         """This rank's share of the next `count` rows. A row whose turn has come is taken with its `chance`."""
         rows, self.position = self._next(self.position, count, chance)
