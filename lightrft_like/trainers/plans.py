@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from lightrft_like.config import Config
+from lightrft_like.config.defaults import with_defaults
 from lightrft_like.config.importing import import_function
 from lightrft_like.data.names import check_name
 from lightrft_like.errors import UserError
@@ -58,6 +59,7 @@ def make_plan(
     environment: Environment = None,
 ) -> Plan:
     """`given` are the roles whose rows come from Python; the other arguments replace the configuration's."""
+    config = with_defaults(config, command)
     if rewards is None and command in TRAINERS:  # before the rewards are made, as a model's would import torch
         config.check_for(command, "eval" in given)
     role = "eval" if command == "eval" else "train"
