@@ -4,9 +4,42 @@ import ast
 import json
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from lightrft_like.data.types import Row, RowError
+
+
+class ArrowRow(dict[str, Any]):
+    """A row of Parquet or of a `Dataset`. Arrow gives each object in a column the keys of all the others, as None."""
+
+    def __init__(self, cells: Mapping[str, Any], features: Mapping[str, Any]) -> None:
+        super().__init__(cells)
+        self.features = features
+
+
+def unpadded_cell(row: Row, column: str) -> Any:
+    """The cell without the None that Arrow added. In any other row a None was written on purpose, and stays."""
+    value = row[column]
+    if isinstance(row, ArrowRow):
+        return _unpadded(value, row.features.get(column))
+    if isinstance(value, np.ndarray):  # how pandas holds Arrow's lists
+        return _unpadded(value, None)
+    return value
+
+
+def _unpadded(value: Any, feature: Any) -> Any:
+    if isinstance(value, str) or type(feature).__name__ == "Json":  # a Json feature is stored as text, so it is exact
+        return value
+    if isinstance(value, dict):
+        children = feature if isinstance(feature, dict) else {}
+        return {key: _unpadded(child, children.get(key)) for key, child in value.items() if child is not None}
+    if isinstance(value, list | np.ndarray):
+        items = value if isinstance(value, list) else value.tolist()
+        return [_unpadded(item, getattr(feature, "feature", None)) for item in items]
+    return value
 
 
 def is_blank(value: Any) -> bool:
@@ -28,7 +61,7 @@ def number_in(row: Row, name: str) -> float | None:
 
 def parsed(value: Any) -> Any:
     """A list or mapping, if the cell holds one as JSON, as Python's repr, or as an array of objects or strings."""
-    if isinstance(value, str) and re.match(r"""\s*(\[\s*[\[{"'\]\d]|\{\s*["'])""", value):
+    if isinstance(value, str) and re.match(r"""\s*(\[\s*[\[{"'\]\d]|\{\s*["'}])""", value):
         # numpy writes no commas between items, and Python would read neighbouring strings as one.
         for parse in (json.loads, lambda text: ast.literal_eval(_NUMPY_GAP.sub(_comma, text.strip()))):
             try:

@@ -11,6 +11,9 @@ from typing import Any
 
 from lightrft_like.config import DataConfig
 from lightrft_like.data.cells import is_blank, parsed
+from lightrft_like.data.function_calling import link_calls, tools_of
+from lightrft_like.data.messages import check_weights, holds_messages, messages_of
+from lightrft_like.data.messages import text_of as text_of
 from lightrft_like.data.parts import place_media
 from lightrft_like.data.types import Example, MediaKind, Message, Row, RowError
 
@@ -24,18 +27,14 @@ _NAMES = {
     "completion": ("completion", "output", "response"),
     "system": ("system", "system_prompt"),
     "choices": ("choices", "options", "multi_choice"),
-    "tools": ("tools",),
+    "tools": ("tools", "functions"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
     "images": ("images", "decoded_image", "image", "image_path", "image_url", "image_file", "img"),
     "videos": ("videos", "video", "video_path", "video_url"),
     "audios": ("audios", "audio", "audio_path", "audio_url", "audio_id"),
 }  # fmt: skip
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    **{"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant", "observation": "tool"},
-}
 _KINDS: dict[str, MediaKind] = {"images": "image", "videos": "video", "audios": "audio"}
 _WRONG = re.compile(r"incorrect[ _]answer[ _]\d")  # GPQA's distractors
-MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,7 @@ class Layouts:
     supervised: bool
     kinds: Collection[MediaKind]  # what the model takes; to a text model, "<video>" is just text
     seed: int = 0  # of the order of options that come without one
+    has_template: bool = True  # without a chat template, a "Human: ... Assistant:" transcript stays text
 
     @cached_property
     def _names(self) -> dict[str, tuple[str, ...]]:
@@ -85,6 +85,7 @@ class Layouts:
         completion = found.get("completion")
         if self.supervised:
             messages = _with_target(messages, name, found.get("completion", found.get("answer")))
+            check_weights(messages)
         elif name != "prompt" and len(messages) > 1 and messages[-1]["role"] == "assistant":
             prompt, completion = messages[:-1], text_of(messages[-1]["content"])  # a finished dialogue
             messages = list(prompt)
@@ -94,14 +95,17 @@ class Layouts:
         listed = {kind: parsed(found[role]) if role in found else None for role, kind in _KINDS.items()}
         # MATH-Vision joins a problem's figures in one file, and keeps a marker for each.
         collage = {"options", "subject", "level"} <= lowered.keys() and not isinstance(listed["image"], list)
-        messages, media = place_media(messages, listed, self.kinds, base, lowered.get("sampling_rate"), collage)
+        messages, media = place_media(
+            link_calls(messages), listed, self.kinds, base, lowered.get("sampling_rate"), collage
+        )
         columns = {**lowered, **row}
         for role, value in (("answer", found.get("answer", completion)), ("choices", choices)):
             if value is not None or role in columns:
                 columns[role] = value
         columns.pop("prompt", None)
         prefilled = not self.supervised and messages[-1]["role"] == "assistant"
-        return Example(messages, media, prompt, columns, plain, parsed(found.get("tools")) or None, prefilled, names)
+        tools, kwargs = tools_of(found.get("tools")), _template_kwargs(found.get("chat_template_kwargs"))
+        return Example(messages, media, prompt, columns, plain, tools, prefilled, names, template_kwargs=kwargs)
 
     def _find(self, row: Row) -> tuple[dict[str, str], dict[str, Any]]:
         """For each role that the row fills: the name of its column, and the value."""
@@ -131,6 +135,14 @@ def _cell(row: Row, name: str) -> Any:
     return value
 
 
+def _template_kwargs(value: Any) -> dict[str, Any]:
+    if value is None:
+        return {}
+    if not isinstance(kwargs := parsed(value), dict):
+        raise RowError(f"chat_template_kwargs must be a JSON object, not {value!r:.60}")
+    return {name: own for name, own in kwargs.items() if own is not None}
+
+
 def _choices(value: Any) -> list[str] | None:
     value = parsed(value)
     if isinstance(value, dict):
@@ -152,11 +164,11 @@ def lettered(options: list[str]) -> str:
 
 def _prompt(name: str, found: Row, choices: list[str] | None, history: Any) -> str | list[Message]:
     value = found["prompt"]
-    if not isinstance(value, str) or MESSAGES_AS_TEXT.match(value):
+    if not isinstance(value, str) or holds_messages(value):
         value = parsed(value)
         if not (isinstance(value, list | tuple) and value):
             raise RowError(f"the column '{name}' must hold text or a list of messages, not {value!r:.60}")
-        return [message_of(message) for message in value]
+        return messages_of(value)
     if "context" in found:
         context = found["context"]
         if not isinstance(context, str | int | float):
@@ -172,34 +184,15 @@ def _prompt(name: str, found: Row, choices: list[str] | None, history: Any) -> s
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
 
 
-def message_of(message: Any) -> Message:
-    if not isinstance(message, dict):
-        raise RowError(f"a message must have a role and a content, but one is {message!r:.60}")
-    # Arrow gives every message the keys of all others, as None.
-    fields = {key.lower(): value for key, value in message.items() if value is not None}
-    role = fields.pop("role", fields.pop("from", None))
-    content = fields.pop("content", fields.pop("value", "" if "tool_calls" in fields else None))
-    content = content if isinstance(content, str) else parsed(content)
-    if str(role).strip().lower() not in _ROLES:
-        raise RowError(f"a message has the unknown role {role!r}")
-    if not isinstance(content, str | list):
-        raise RowError(f"a message's content must be text or a list of parts, not {content!r:.60}")
-    return {"role": _ROLES[role.strip().lower()], "content": content, **fields}
-
-
-def text_of(content: Any) -> str:
-    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
-
-
 def _with_target(messages: list[Message], name: str, target: Any) -> list[Message]:
     if name == "text" and target is None:
         return [{"role": "assistant", "content": messages[0]["content"]}]  # a document: all of it is trained
     if target is not None and (name == "prompt" or messages[-1]["role"] != "assistant"):
         # In a prompt-completion row, assistant turns of the prompt are examples, not targets.
         context = [{**message, "weight": 0} for message in messages] if name == "prompt" else messages
-        target = parsed(target) if not isinstance(target, str) or MESSAGES_AS_TEXT.match(target) else target
+        target = parsed(target) if not isinstance(target, str) or holds_messages(target) else target
         if isinstance(target, list) and target and isinstance(target[0], dict):
-            return context + [message_of(message) for message in target]
+            return context + messages_of(target)
         if isinstance(target, list | dict):
             raise RowError(f"the completion must be text or messages, not {target!r:.60}")
         return [*context, {"role": "assistant", "content": str(target)}]

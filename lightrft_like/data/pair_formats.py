@@ -11,7 +11,9 @@ from typing import Any, get_args
 
 from lightrft_like.answers import read_verdict
 from lightrft_like.data.cells import is_blank, number_in, parsed
-from lightrft_like.data.layouts import Layouts, message_of
+from lightrft_like.data.function_calling import link_calls
+from lightrft_like.data.layouts import Layouts
+from lightrft_like.data.messages import message_of, messages_of
 from lightrft_like.data.parts import kind_of, media_of
 from lightrft_like.data.recorded import best_and_worst, is_recorded, recorded_example
 from lightrft_like.data.tables import Table
@@ -80,7 +82,7 @@ def _reply(value: Any) -> list[Message]:
     if isinstance(value, str | int | float) and not _is_message(parsed(value)):
         return [{"role": "assistant", "content": str(value)}]
     value = parsed(value)
-    return [message_of(message) for message in (value if isinstance(value, list | tuple) else [value])]
+    return link_calls(messages_of(value if isinstance(value, list | tuple) else [value]))
 
 
 def _replies(source: Source, names: Sequence[str], labels: dict[str, Any]) -> Pair:

@@ -8,7 +8,7 @@ from typing import Any
 from lightrft_like.data.types import Media, MediaKind, Message, RowError
 
 _MARKER = re.compile(r"<(image|video|audio)(?:[ _]?(\d+))?>")
-_PART_KINDS: dict[str, MediaKind] = {
+MEDIA_PARTS: dict[str, MediaKind] = {
     name: kind for kind in ("image", "video", "audio") for name in (kind, f"{kind}_url", f"input_{kind}")
 }
 _SUFFIX_KINDS: dict[str, MediaKind] = {
@@ -61,18 +61,16 @@ def _parts(message: Message, kinds: Collection[MediaKind]) -> Iterator[Part]:
     content = message["content"]
     for part in [content] if isinstance(content, str) else content:
         part = {"type": "text", "text": part} if isinstance(part, str) else part
-        label = part.get("type") if isinstance(part, dict) else None
-        if label in ("text", "input_text") and isinstance(part.get("text"), str):
+        label = part["type"]
+        if label == "text":
             yield from _split(part["text"], kinds if message["role"] != "assistant" else ())
-        elif label in _PART_KINDS:
-            kind = _PART_KINDS[label]
+        else:
+            kind = MEDIA_PARTS[label]
             keys = (kind, f"{kind}_url", f"input_{kind}", "url", "path", "bytes")
             source = next((part[key] for key in keys if part.get(key) is not None and _present(part[key])), None)
             if source is not None and part.get("fps"):
                 source = {kind: source, "fps": part["fps"]}
             yield {"type": kind, "source": source}
-        else:
-            raise RowError(f"unknown message part {part!r:.80}")
 
 
 def _present(value: Any) -> bool:
