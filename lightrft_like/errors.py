@@ -2,20 +2,43 @@
 
 import difflib
 import importlib.util
+import re
 from collections.abc import Iterable
 from typing import Any
 
+MASK = "**********"  # as pydantic shows a secret
+_URLS = re.compile(r"(?<=[a-zA-Z0-9])://\S*[^\s'\"`,.:;)\]}]")  # without the punctuation that follows one
 
-class UserError(Exception):
+
+def masked_url(url: str) -> str:
+    """Without its login and its query. It need not be valid, since a password may hold any character."""
+    scheme, slashes, rest = url.partition("://")
+    if not slashes:
+        scheme, rest = "", url
+    login, at, location = rest.rpartition("@")
+    if re.search("[?#]", login):  # either the password holds a '?', or the query holds an '@'
+        return f"{scheme}{slashes}{MASK}"
+    location = re.sub("([?#]).+", rf"\1{MASK}", location, flags=re.DOTALL)
+    return f"{scheme}{slashes}{MASK if at else ''}{at}{location}"
+
+
+class ReportedError(Exception):
+    """Its message may quote the user's input, so any URL in it loses its login and its query."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(_URLS.sub(lambda found: masked_url(found[0]), str(message)))
+
+
+class UserError(ReportedError):
     """A mistake in the configuration or the data. The message names the key, file or row."""
 
 
-class TrainingError(Exception):
+class TrainingError(ReportedError):
     """The run stopped itself, because going on would have trained on something wrong."""
 
 
 class Exhausted(TrainingError):
-    """Dynamic sampling found nothing to learn from. All ranks raise it together, so the run is saved."""
+    """Dynamic sampling found nothing to learn from."""
 
 
 class Interrupted(SystemExit):

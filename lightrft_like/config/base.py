@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
+from lightrft_like.config.secrets import WITH_SECRETS
+
 EngineName = Literal["auto", "native", "vllm", "sglang"]
 
 
@@ -18,7 +20,17 @@ def entries(key: str) -> BeforeValidator:
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        hide_input_in_errors=True,  # it may hold a password
+    )
+
+    def dump_with_secrets(self, **options: Any) -> dict[str, Any]:
+        """For loading the settings again. `model_dump` masks secrets, and is the one for files and messages."""
+        return self.model_dump(mode="json", context=WITH_SECRETS, **options)
 
     def refuse_unused(self, names: Iterable[str], reason: str, defaults: dict[str, Any] | None = None) -> None:
         """A field that would be ignored must keep its default, so that no option silently does nothing."""

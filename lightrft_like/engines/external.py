@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from lightrft_like.config import RolloutConfig
+from lightrft_like.config.secrets import revealed
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.splicing import extended
 from lightrft_like.data.types import Prompt, Rollout
@@ -96,7 +97,7 @@ class ExternalEngine(Engine):
     def _options(self, fixed: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
         for key in sorted(fixed.keys() & self.config.engine_options.keys()):
             raise UserError(f"rollout.engine_options.{key}: the trainer sets this itself, to {fixed[key]!r:.60}")
-        return defaults | self.config.engine_options | fixed
+        return defaults | revealed(self.config.engine_options, "rollout.engine_options") | fixed
 
     def _cache_bytes(self) -> int | None:
         size = self.config.cache_gb or (CPU_CACHE_GB if self.world.device.type == "cpu" else None)

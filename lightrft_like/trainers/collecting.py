@@ -81,9 +81,10 @@ class Collector:
                 lines += trajectories.lines(step, own, job.pretrained.tokenizer)
             sampled += self.dealer.share(own)
             useful = [group for group in sampled if summaries.group_differs(group) or not algorithm.dynamic_sampling]
-            if len(useful) >= wanted:
+            if len(useful) >= wanted or feed.pass_ended:
                 break
-        if algorithm.dynamic_sampling:
+        # The last step of a single pass makes do with the rows that are left, unless it is the only step.
+        if algorithm.dynamic_sampling and not (feed.pass_ended and step > 1):
             self._check_yield(sampled, len(useful), wanted)
         return self._batches(sampled, useful[:wanted], logged), sampled, lines
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from lightrft_like.config import DataConfig
 from lightrft_like.config.base import shareable
+from lightrft_like.config.defaults import response_limit
 from lightrft_like.config.inference import EvalConfig, Inference, used_settings
 from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.encoding import Encoder
@@ -66,8 +67,8 @@ def _evaluator(inference: Inference, plan: Plan, data: Any, world: World) -> Eva
     elif not scalar:
         config.refuse_changed(("data.instruction",), "without data.judge; eval.instruction adds to each question")
     rollout = config.rollout
-    if pretrained.context and not scalar and "max_new_tokens" not in rollout.model_fields_set:
-        rollout = rollout.model_copy(update={"max_new_tokens": min(rollout.max_new_tokens, pretrained.context // 2)})
+    if not scalar:
+        rollout = rollout.model_copy(update={"max_new_tokens": response_limit(config, pretrained.context)})
         config = config.model_copy(update={"rollout": rollout})
     limit = prompt_limit(config, pretrained.context, 0 if scalar else rollout.max_new_tokens)
     task: Any = "scores" if scalar else "prompts"

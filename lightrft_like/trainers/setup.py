@@ -8,6 +8,7 @@ from typing import Any
 import transformers
 
 from lightrft_like.config import Config
+from lightrft_like.config.defaults import with_defaults
 from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.encoding import Encoder
 from lightrft_like.data.pretrained import Pretrained
@@ -58,6 +59,7 @@ def run(plan: Plan, data: Any, eval_data: Any) -> Result:
 def make_job(config: Config, command: str, world: World, data: Any, eval_data: Any) -> Job:
     transformers.set_seed(config.run.seed % 2**32)
     pretrained = Pretrained(config.model)
+    config = with_defaults(config, command, pretrained.context)  # the default response limit must fit the context
     if pretrained.seq2seq and (command in ("dpo", "reward") or config.rollout.has_episodes or config.data.judge):
         raise UserError("model.path: an encoder-decoder model takes neither preference pairs nor episodes")
     if command == "reward":
