@@ -9,14 +9,15 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_origin
 
-import yaml
 from pydantic.fields import FieldInfo
 
 import lightrft_like
 from lightrft_like.config import Config, ServeConfig, dotted_fields, load_config
 from lightrft_like.config.base import Section
+from lightrft_like.config.defaults import described_defaults
 from lightrft_like.config.inference import EvalConfig, load_inference, run_of, unused_by
 from lightrft_like.config.loading import load
+from lightrft_like.config.parsing import parse_yaml
 from lightrft_like.config.root import UNUSED_BY
 from lightrft_like.config.sweep import SweepConfig
 from lightrft_like.errors import TrainingError, UserError
@@ -108,14 +109,20 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _setting_help(key: str, field: FieldInfo, default: Any) -> str:
+    shown = "" if field.is_required() else f" (default: {default})"
+    return f"  --{key}{shown}\n      {field.description}"
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lightrft-like", description=lightrft_like.__doc__)
     parser.add_argument("--version", action="version", version=lightrft_like.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     unused = UNUSED_BY | {name: unused_by(name) for name in ("eval", "chat")}
     for name, (_, root, summary) in _COMMANDS.items():
+        defaults = described_defaults(name)
         settings = "\n".join(
-            f"  --{key}{'' if field.is_required() else f' (default: {field.default})'}\n      {field.description}"
+            _setting_help(key, field, defaults.get(key, field.default))
             for key, field in dotted_fields(root)
             if not key.startswith(unused.get(name, ()))
         )
@@ -153,7 +160,8 @@ def _overrides(flags: list[str], fields: Mapping[str, FieldInfo], bare: str | No
     for word in words:
         if not word.startswith("--"):
             if bare is None or bare in overrides:
-                raise UserError(f"unexpected argument '{word}'; settings are given as --section.key VALUE")
+                hint = ", and a glob goes in quotes" if Path(word).suffix and os.path.exists(word) else ""
+                raise UserError(f"unexpected argument '{word}'; settings are given as --section.key VALUE{hint}")
             word = f"--{bare}={word}"
         key, equals, inline = word[2:].partition("=")
         text = inline if equals else next(words, None)
@@ -177,7 +185,4 @@ def _value(key: str, text: str, field: FieldInfo | None) -> Any:
         return text
     if key == "rollout.stop" and not re.match(r"""\[\s*["'\]]""", text):  # [END] is a stop string, not a list
         return text
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise UserError(f"--{key}: {error}") from None
+    return parse_yaml(text, f"--{key}")

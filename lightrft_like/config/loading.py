@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from lightrft_like.config import escapes
 from lightrft_like.config.algorithm import PRESETS, AlgorithmConfig
 from lightrft_like.config.base import Section
+from lightrft_like.config.parsing import MAX_CHARACTERS, parse_yaml, plain
 from lightrft_like.config.root import Config
 from lightrft_like.errors import UserError, suggestion
 
@@ -30,7 +31,10 @@ def load(root: type[Root], source: ConfigLike, overrides: Mapping[str, Any] | No
         if old.keys() >= preset.keys():
             tree["algorithm"] = {key: value for key, value in old.items() if preset.get(key) != value}
     for key, value in (overrides or {}).items():
-        _assign(tree, key, value)
+        _assign(tree, key, plain(value, key))
+        _refuse_lost_backslashes(value, key, "")
+    if not _is_stored(source):  # a run's own record must open, whatever it was trained with
+        _refuse_lost_backslashes(tree, "", origin)
     try:
         return root.model_validate({key: value for key, value in tree.items() if value is not None})
     except ValidationError as error:
@@ -39,8 +43,11 @@ def load(root: type[Root], source: ConfigLike, overrides: Mapping[str, Any] | No
 
 def read_tree(source: ConfigLike) -> dict[str, Any]:
     if isinstance(source, Config):
-        return source.model_dump(mode="json")
-    return _plain(source) if isinstance(source, Mapping) else _read(Path(source))
+        # Keys that the user left open stay open, for config/defaults.py.
+        tree = source.model_dump(mode="json", exclude_unset=True)
+        # The algorithm is spelled out, as `load` expects of a preset.
+        return tree | {"algorithm": source.algorithm.model_dump(mode="json")}
+    return plain(source, "the configuration") if isinstance(source, Mapping) else _read(Path(source))
 
 
 def dotted_fields(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -51,33 +58,33 @@ def dotted_fields(section: type[Section] = Config, prefix: str = "") -> Iterator
             yield prefix + name, field
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys, which would drop a whole section without a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        names = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in names[:index]:
-                raise yaml.YAMLError(f"line {key.start_mark.line + 1}: '{key.value}' is given twice")
-        return super().construct_mapping(node, deep)
-
-
 def _read(path: Path) -> dict[str, Any]:
     try:
-        tree = yaml.load(path.read_bytes(), _UniqueKeyLoader)
-    except (OSError, yaml.YAMLError) as error:
+        with path.open("rb") as file:
+            tree = parse_yaml(file.read(MAX_CHARACTERS + 1), str(path))
+    except OSError as error:
         raise UserError(f"{path}: {error}") from None
     if not isinstance(tree, dict):
         raise UserError(f"{path}: expected sections such as 'model:' and 'data:'")
     return tree
+
+
+def _is_stored(source: ConfigLike) -> bool:
+    if not isinstance(source, str | os.PathLike):
+        return False
+    path = Path(source)
+    return path.name == "config.yaml" and path.with_name("metrics.jsonl").is_file()
+
+
+def _refuse_lost_backslashes(value: Any, key: str, origin: str) -> None:
+    if isinstance(value, Mapping | list | tuple):
+        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            _refuse_lost_backslashes(item, f"{key}.{name}".removeprefix("."), origin)
+    elif isinstance(value, str) and (match := escapes.IN_SETTINGS.search(value)):
+        raise UserError(
+            f"{origin}{key}: it holds {escapes.describe(match)}. "
+            "Use single quotes in YAML, or r'...' in Python, or double the backslash."
+        )
 
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
@@ -106,4 +113,4 @@ def _explain(root: type[Section], problem: Mapping[str, Any]) -> str:
         return f"{'model.path' if key == 'model' else key} is required"
     if problem["type"] == "value_error":
         return f"{key}.{problem['ctx']['error']}".removeprefix(".")
-    return f"{key}: {problem['msg']} (got {problem['input']!r})"
+    return f"{key}: {problem['msg']} (got {problem['input']!r:.200})"
