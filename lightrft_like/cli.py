@@ -19,6 +19,7 @@ from lightrft_like.config.inference import EvalConfig, load_inference, run_of, u
 from lightrft_like.config.loading import load
 from lightrft_like.config.parsing import parse_yaml
 from lightrft_like.config.root import UNUSED_BY
+from lightrft_like.config.secrets import handed_over
 from lightrft_like.config.sweep import SweepConfig
 from lightrft_like.errors import TrainingError, UserError
 from lightrft_like.rewards.loading import resolve
@@ -34,7 +35,7 @@ def _tool(name: str) -> Callable[..., Any]:
 
 
 def _train(given: argparse.Namespace, flags: Flags) -> None:
-    getattr(lightrft_like, given.command)(load_config(given.config or {}, flags))
+    getattr(lightrft_like, given.command)(load_config(given.config or {}, handed_over() | flags))
 
 
 def _eval(given: argparse.Namespace, flags: Flags) -> None:

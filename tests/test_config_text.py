@@ -87,3 +87,9 @@ def test_a_configuration_that_contains_itself_is_refused(tmp_path):
     for source in (looped, config_file(tmp_path, "data: &a {train: *a}")):
         with pytest.raises(UserError, match="nested more than 32 deep"):
             load_config(source)
+
+
+def test_a_syntax_error_gives_its_place_but_not_its_line(tmp_path):
+    with pytest.raises(UserError, match="line 2, column") as caught:
+        load_config(config_file(tmp_path, "rewards: [{name: remote, url: http://me:PW@h/?key=K}]"))
+    assert "PW" not in str(caught.value)

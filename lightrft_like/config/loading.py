@@ -13,6 +13,7 @@ from lightrft_like.config.algorithm import PRESETS, AlgorithmConfig
 from lightrft_like.config.base import Section
 from lightrft_like.config.parsing import MAX_CHARACTERS, parse_yaml, plain
 from lightrft_like.config.root import Config
+from lightrft_like.config.secrets import hidden
 from lightrft_like.errors import UserError, suggestion
 
 Root = TypeVar("Root", bound=Section)
@@ -44,7 +45,7 @@ def load(root: type[Root], source: ConfigLike, overrides: Mapping[str, Any] | No
 def read_tree(source: ConfigLike) -> dict[str, Any]:
     if isinstance(source, Config):
         # Keys that the user left open stay open, for config/defaults.py.
-        tree = source.model_dump(mode="json", exclude_unset=True)
+        tree = source.dump_with_secrets(exclude_unset=True)
         # The algorithm is spelled out, as `load` expects of a preset.
         return tree | {"algorithm": source.algorithm.model_dump(mode="json")}
     return plain(source, "the configuration") if isinstance(source, Mapping) else _read(Path(source))
@@ -113,4 +114,4 @@ def _explain(root: type[Section], problem: Mapping[str, Any]) -> str:
         return f"{'model.path' if key == 'model' else key} is required"
     if problem["type"] == "value_error":
         return f"{key}.{problem['ctx']['error']}".removeprefix(".")
-    return f"{key}: {problem['msg']} (got {problem['input']!r:.200})"
+    return f"{key}: {problem['msg']} (got {hidden(problem['input'], key)!r:.200})"

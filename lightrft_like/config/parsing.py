@@ -24,9 +24,19 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         return _copy(yaml.load(text, _UniqueKeyLoader))
     except RecursionError:
         raise UserError(f"{origin}: {_TOO_DEEP}") from None
+    except yaml.MarkedYAMLError as error:
+        raise UserError(f"{origin}: {_syntax_fault(error)}") from None
     except (yaml.YAMLError, ValueError) as error:  # ValueError is for a date such as 2025-13-01
-        hint = "\nPut text with backslashes in single quotes." if "double-quoted scalar" in str(error) else ""
-        raise UserError(f"{origin}: {error}{hint}") from None
+        raise UserError(f"{origin}: {error}") from None
+
+
+def _syntax_fault(error: yaml.MarkedYAMLError) -> str:
+    """Without the line itself, which PyYAML would quote, since it may hold a password."""
+    mark = error.problem_mark
+    place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+    fault = ", ".join(filter(None, (error.context, error.problem)))
+    hint = ". Put text with backslashes in single quotes." if "double-quoted scalar" in fault else ""
+    return place + fault + hint
 
 
 def plain(value: Any, origin: str) -> Any:
