@@ -17,9 +17,11 @@ import numpy as np
 from PIL import Image
 
 from lightrft_like import load_config
+from lightrft_like.distributed import World
 from lightrft_like.runs.files import Attachment, trajectory_file
 from lightrft_like.runs.folder import RunFolder
 from lightrft_like.runs.report import Run, write_report
+from lightrft_like.runs.trajectories import TrajectoryWriter
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import chromium
@@ -47,10 +49,12 @@ def group(slot: int) -> list[dict]:
 
 
 def write_run(folder: RunFolder) -> None:
-    folder.begin(load_config({"model": {"path": "made-up"}}), 0, logged=False)
+    config = load_config({"model": {"path": "made-up"}})
+    folder.begin(config, 0, logged=False)
+    writer = TrajectoryWriter(folder.trajectories, config.run, World())
     for step in range(1, STEPS + 1):
         if step <= DISTINCT:
-            folder.add_trajectories(step, [line for slot in range(8) for line in group(slot)])
+            writer.add(step, [line for slot in range(8) for line in group(slot)])
         else:
             original = trajectory_file(folder.trajectories, 1 + step % DISTINCT)
             trajectory_file(folder.trajectories, step).hardlink_to(original)

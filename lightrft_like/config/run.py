@@ -1,12 +1,8 @@
 """The run section: its folder, its length, and what it saves."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    NonNegativeInt,
-    PositiveInt,
-)
+from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, model_validator
 
 from lightrft_like.config.base import Section, listed
 
@@ -28,5 +24,13 @@ class RunConfig(Section):
     """Steps between evaluations; 0 evaluates at the start and the end only."""
     save_trajectories: bool = True
     """Write every sample to trajectories/. The report takes its samples from there."""
+    save_trajectories_every: PositiveInt = 1
+    """Keep only the samples of every so many steps, and those of the first and the last step."""
     trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(listed)] = ()
     """Also send the metrics to these; each needs the extra of its name."""
+
+    @model_validator(mode="after")
+    def _check_trajectories(self) -> Self:
+        if not self.save_trajectories:
+            self.refuse_unused(["save_trajectories_every"], "without save_trajectories")
+        return self

@@ -1,6 +1,7 @@
 """Small copies of what the model saw and heard, in formats that browsers play."""
 
 import io
+import math
 from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any
@@ -10,18 +11,22 @@ from PIL import Image
 
 from lightrft_like.runs.files import Attachment
 
-_PICTURE_SIDE, _VIDEO_SIDE = 640, 320
+_LARGEST_PICTURE_SIDE, _SMALLEST_PICTURE_SIDE, _VIDEO_SIDE = 1280, 640, 320
 _AUDIO_RATE, _AUDIO_BITS, _VIDEO_BITS = 16_000, 32_000, 200_000
 _MILLISECOND = Fraction(1, 1000)
 
 
-def preview(kind: str, decoded: Any) -> Attachment:
-    """`decoded` is an item of `Prompt.decoded`."""
-    return _picture(decoded) if kind == "image" else _sound(*decoded) if kind == "audio" else _video(*decoded)
+def preview(kind: str, decoded: Any, count: int = 1) -> Attachment:
+    """`decoded` is an item of `Prompt.decoded`. `count` items, with this one, share a group's room on the page."""
+    if kind == "image":
+        return _picture(decoded, count)
+    return _sound(*decoded) if kind == "audio" else _video(*decoded)
 
 
-def _picture(image: Image.Image) -> Attachment:
-    (small := image.copy()).thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
+def _picture(image: Image.Image, count: int) -> Attachment:
+    side = max(_SMALLEST_PICTURE_SIDE, round(_LARGEST_PICTURE_SIDE / math.sqrt(count)))
+    small = image.copy()
+    small.thumbnail((side, side))
     small.save(file := io.BytesIO(), "WEBP", quality=80, method=1)
     return Attachment(file.getvalue(), "webp")
 

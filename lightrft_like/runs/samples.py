@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import orjson
+
 from lightrft_like.runs import files
 from lightrft_like.runs.files import Record
 from lightrft_like.runs.habits import reflections, repetition
 
 GROUPS_PER_STEP, MOST_STEPS = 8, 40
 _MOST_SAMPLES, _GROUP_TOKENS, _SAMPLE_TOKENS = 64, 32_000, 4000
-_TEXT_CHARACTERS, _MEDIA_BYTES = 8000, 1_000_000
+_TEXT_CHARACTERS, _MEDIA_BYTES = 8000, 2_000_000
 _TYPES = {"webp": "image/webp", "mp3": "audio/mpeg", "webm": "video/webm"}
 _STORED = re.compile(rf"[0-9a-f]+\.({'|'.join(_TYPES)})")
 
@@ -64,7 +66,7 @@ class Samples:
             with files.trajectory_file(self.folder, step).open("rb") as file:
                 file.seek(offset)
                 for line in file:
-                    if (sample := json.loads(line))["group"] != (lines[0] if lines else sample)["group"]:
+                    if (sample := _parsed(line))["group"] != (lines[0] if lines else sample)["group"]:
                         break
                     lines.append(sample)
                     offset += len(line)
@@ -91,6 +93,13 @@ class Samples:
                 if path.is_file() and used + path.stat().st_size * 4 / 3 <= _MEDIA_BYTES:
                     media[name] = f"data:{_TYPES[stored[1]]};base64,{base64.b64encode(path.read_bytes()).decode()}"
         return Shown(step, embedded(group), media, end)
+
+
+def _parsed(line: bytes) -> Record:
+    try:
+        return orjson.loads(line)
+    except orjson.JSONDecodeError:  # it refuses NaN and half a surrogate pair, which a reward's extras may hold
+        return json.loads(line)
 
 
 def _clipped(text: str, limit: int) -> str:
@@ -128,10 +137,15 @@ def _sample(line: Record, limit: int) -> Record:
 
 def _tokens(line: Record, start: int, end: int, limit: int) -> Record:
     """Of a long turn, the beginning and the end. Numbers that are the same for all tokens are given once."""
-    places = range(start, end)
-    kept = places if len(places) <= limit else [*places[: limit // 2], *places[-limit // 2 :]]
-    part: Record = {"tokens": [line["tokens"][place] for place in kept], "gap": [limit // 2, len(places) - len(kept)]}
+    left_out, before_gap = max(0, end - start - limit), limit // 2
+
+    def kept(values: list[Any]) -> list[Any]:
+        turn = values[start:end]
+        del turn[before_gap : before_gap + left_out]
+        return turn
+
+    part: Record = {"tokens": kept(line["tokens"]), "gap": [before_gap, left_out]}
     for name in ("entropy", "advantages"):
-        values = line.get(name) and [line[name][place] for place in kept]
+        values = line.get(name) and kept(line[name])
         part[name] = values[:1] if values and len(set(values)) == 1 else values
     return part

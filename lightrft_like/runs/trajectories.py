@@ -1,37 +1,85 @@
-"""Writing a step's samples to trajectories/."""
+"""Writing a step's samples to trajectories/. Each rank encodes its own lines, and rank 0 only writes bytes."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lightrft_like.config import RunConfig
+import orjson
+
+from lightrft_like.config import Config, RunConfig
 from lightrft_like.distributed import World
 from lightrft_like.runs import files
 from lightrft_like.runs.files import Attachment, Record
+
+# These fields have an entry for each token, and are most of a line. They may be lists or numpy arrays.
+_NUMBER_FIELDS = ("prompt_ids", "completion_ids", "mask", "logprobs", "entropy", "advantages")
+
+
+def keeps_step(config: Config, step: int, last_step: int) -> bool:
+    """Whether the samples that `step` draws are saved. Under `rollout.sync_every` it draws for later steps too."""
+    if not config.run.save_trajectories:
+        return False
+    served = range(step, step + config.rollout.sync_every)
+    return any(own in (1, last_step) or own % config.run.save_trajectories_every == 0 for own in served)
 
 
 class TrajectoryWriter:
     def __init__(self, folder: Path, settings: RunConfig, world: World) -> None:
         self.folder, self.settings, self.world = folder, settings, world
+        self._unsynced: list[Path] = []  # on rank 0
 
     def add(self, step: int, own: list[Record]) -> None:
         """All ranks call it together, each with the lines of its own samples."""
-        if self.settings.save_trajectories and (records := self.world.concatenate(own)):
-            records.sort(key=lambda record: record["group"])
-            self.world.on_main(lambda: self._write(step, records))
+        if not self.settings.save_trajectories:
+            return
+        attachments: set[Attachment] = set()
+        lines = [(record["group"], _encoded(record, attachments)) for record in own]
+        parts = self.world.gather((lines, attachments))
+        everyone = sorted((line for part, _ in parts for line in part), key=lambda line: line[0])
+        if everyone:
+            attachments = attachments.union(*(part for _, part in parts))
+            self.world.on_main(lambda: self._write(step, [line for _, line in everyone], attachments))
 
     def flush(self) -> None:
         """Return once every step that was added is on the disk. All ranks call it together."""
+        self.world.on_main(self._sync)
 
-    def _write(self, step: int, records: list[Record]) -> None:
+    def _write(self, step: int, lines: list[bytes], attachments: set[Attachment]) -> None:
+        """It does not wait for the disk: only a checkpoint needs that, since a resume removes all later steps."""
         self.folder.mkdir(exist_ok=True)
-        lines = "".join(files.json_line(record, self._stored) for record in records)
-        files.write_text(files.trajectory_file(self.folder, step), lines)
+        for attachment in attachments:
+            preview = self.folder / files.PREVIEWS / attachment.name
+            if not preview.exists():
+                preview.parent.mkdir(exist_ok=True)
+                files.write_bytes(preview, attachment.content)
+        path = files.trajectory_file(self.folder, step)
+        with files.partial(path).open("wb") as file:
+            file.writelines(lines)
+        files.partial(path).replace(path)
+        self._unsynced.append(path)
 
-    def _stored(self, value: Any) -> str:
-        """What a trajectory says in place of a value that JSON cannot hold."""
+    def _sync(self) -> None:
+        for path in self._unsynced:
+            with suppress(FileNotFoundError):  # the user may have moved it away to make room
+                files.sync(path)
+        self._unsynced.clear()
+
+
+def _encoded(record: Record, attachments: set[Attachment]) -> bytes:
+    """The record as a line of JSON. Its attachments are named in the line, and added to `attachments`.
+
+    orjson is several times faster on numbers. The rest goes through the standard library, which takes any string and
+    writes ASCII, so that no reader finds a line break in a response.
+    """
+
+    def stand_in(value: Any) -> str:
         if not isinstance(value, Attachment):
             return str(value)
-        if not (path := self.folder / files.PREVIEWS / value.name).exists():
-            path.parent.mkdir(exist_ok=True)
-            files.write_bytes(path, value.content)
+        attachments.add(value)
         return value.name
+
+    numbers = {name: record[name] for name in _NUMBER_FIELDS if name in record}
+    rest = {name: value for name, value in record.items() if name not in numbers}
+    start = files.json_line(rest, stand_in).removesuffix("}\n").encode()
+    end = orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY)
+    return b"".join((start, b",", memoryview(end)[len("{") :], b"\n"))

@@ -1,0 +1,64 @@
+"""How much disk a job will take."""
+
+from dataclasses import dataclass, replace
+
+from lightrft_like.config import Config
+from lightrft_like.runs.samples import GROUPS_PER_STEP
+from lightrft_like.runs.trajectories import keeps_step
+from lightrft_like.strategies import Footprint
+
+_FP32 = 4
+# In a line of trajectories/. A token has about 4 characters of text and 6 of its id. A response's token also has three
+# numbers of 7 or 8 characters, and in the groups that the report shows its text once more.
+_PROMPT_TOKEN_BYTES, _RESPONSE_TOKEN_BYTES, _SHOWN_TOKEN_BYTES, _LINE_BYTES = 11, 34, 8, 300
+
+
+@dataclass(frozen=True)
+class DiskUse:
+    """In bytes."""
+
+    checkpoints: int  # at their peak, when a new one is whole and the oldest has not been removed yet
+    export: int  # model/, and adapter/ or model-ema/ beside it
+    trajectories: int  # if every response reaches the limit; without previews, and without dynamic sampling's refills
+
+    @property
+    def total(self) -> int:
+        return self.checkpoints + self.export + self.trajectories
+
+
+def disk_use(
+    config: Config, command: str, footprint: Footprint, parameters: int, steps: int, prompt_tokens: float
+) -> DiskUse:
+    """`parameters` is the size of the model at `model.path`, and `prompt_tokens` the mean length of a prompt."""
+    actor_trained = footprint.trained // (2 if config.algorithm.has_critic else 1)
+    # A footprint holds ILQL's heads four times: once trained and three times frozen.
+    heads = (footprint.trained + footprint.frozen - parameters) // 4 if command == "ilql" else 0
+    has_ema = bool(config.optim.ema_decay)
+    averages = actor_trained * (has_ema + bool(config.algorithm.reference_refresh_every)) + heads
+
+    training_state = replace(footprint, frozen=0).bytes_per_rank("ddp", 1, _FP32)
+    gradients = _FP32 * footprint.trained
+    checkpoint = int(training_state) - gradients + _FP32 * averages
+
+    adapter = actor_trained if config.model.uses_lora else 0
+    export = _FP32 * ((parameters + heads) * (1 + has_ema) + adapter)
+
+    trajectories = _trajectory_bytes(config, steps, prompt_tokens) if command == "train" else 0
+    return DiskUse(checkpoint * _most_checkpoints(config, steps), export, trajectories)
+
+
+def _most_checkpoints(config: Config, steps: int) -> int:
+    run = config.run
+    keeps_best = run.keep_best and bool(config.data.eval)
+    intervals = [run.save_every, run.eval_every if keeps_best else 0]
+    saved = {step for interval in intervals if interval for step in range(interval, steps, interval)} | {steps}
+    return min(len(saved), run.keep_checkpoints + keeps_best + 1)
+
+
+def _trajectory_bytes(config: Config, steps: int, prompt_tokens: float) -> int:
+    rollout = config.rollout
+    files = sum(keeps_step(config, step, steps) for step in range(1, steps + 1, rollout.sync_every))
+    groups = rollout.prompts_per_step * rollout.sync_every
+    line = _LINE_BYTES + _PROMPT_TOKEN_BYTES * prompt_tokens + _RESPONSE_TOKEN_BYTES * rollout.max_new_tokens
+    shown = min(groups, GROUPS_PER_STEP) * _SHOWN_TOKEN_BYTES * rollout.max_new_tokens
+    return int(files * rollout.group_size * (groups * line + shown))
