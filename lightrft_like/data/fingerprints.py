@@ -1,15 +1,116 @@
 """Noticing that the data changed under a run."""
 
+import hashlib
+import json
+import re
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from lightrft_like.data.dataset import Dataset
-from lightrft_like.data.types import Example
+import numpy as np
+import torch
+from PIL import Image
+
+from lightrft_like.data.dataset import Dataset, InvalidRow
+from lightrft_like.data.types import Example, Row, RowError
+from lightrft_like.distributed import World
+
+
+def data_fingerprint(dataset: Dataset, world: World) -> str:
+    """Of all of every row, as it is stored, so that it does not depend on how rows are parsed.
+
+    A media file counts by its name, so that a damaged file can be replaced. The ranks share the rows.
+    """
+    total, first = 0, 0
+    for table in (getattr(part.table, "table", part.table) for part in dataset._parts):
+        for index in range(world.rank * len(table) // world.size, (world.rank + 1) * len(table) // world.size):
+            try:
+                text = _row_text(table.row(index))
+            except RowError:
+                text = "unreadable"
+            digest = hashlib.blake2b(f"{first + index} {text}".encode(), digest_size=8).digest()
+            total += int.from_bytes(digest)
+        first += len(table)
+    return f"{sum(world.gather(total)) % 2**64:016x}"  # a sum does not depend on the number of ranks
+
+
+def _row_text(row: Row) -> str:
+    cells = [(str(name), _without_folder(row[name])) for name in sorted(row, key=str)]
+    try:
+        return _ENCODER.encode(cells)
+    except TypeError:  # a mapping has keys that JSON does not allow, such as tuples
+        return _ENCODER.encode(_with_text_keys(cells))
+
+
+def _without_folder(cell: Any) -> Any:
+    """`datasets` gives a media file's absolute path, which changes when its cache or the project moves."""
+    if isinstance(cell, dict) and cell.keys() == {"bytes", "path"} and isinstance(cell["path"], str):
+        return {"bytes": cell["bytes"], "path": Path(cell["path"]).name}
+    return cell
+
+
+def _with_text_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _with_text_keys(item) for key, item in value.items()}
+    return [_with_text_keys(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _stand_in(value: Any) -> Any:
+    """For a value that JSON does not have. It must be the same in every process."""
+    if isinstance(value, bytes | bytearray):
+        return [len(value), zlib.crc32(value)]
+    if isinstance(value, Image.Image):
+        return getattr(value, "filename", None) or [value.mode, value.size, _pixels(value)]
+    if isinstance(value, torch.Tensor):
+        return [value.shape, value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()]
+    if isinstance(value, np.ndarray):
+        return value.tolist() if value.dtype.hasobject else [value.shape, value.tobytes()]
+    if isinstance(value, np.generic):
+        return str(value)
+    if isinstance(value, set | frozenset):
+        return sorted(map(_ENCODER.encode, value))
+    if isinstance(value, Mapping):
+        return _with_text_keys(dict(value))
+    return re.sub(r" at 0x[0-9a-f]+", "", str(value))  # a path, a date, a decimal, or an object of the user's own
+
+
+def _pixels(image: Image.Image) -> bytes | None:
+    try:
+        return image.tobytes()
+    except OSError:
+        return None  # the row is refused, with its number, when the picture is used
+
+
+_ENCODER = json.JSONEncoder(default=_stand_in)
+
+
+def matches_format_1(dataset: Dataset, world: World, stored: int | None) -> bool | None:
+    """Compare with the checksum in a checkpoint of format 1, which is over the rows as its release parsed them.
+
+    None if it differs, but a change in the parsing of some row may be all that there is to it.
+    """
+    total, doubtful = 0, False
+    for row in range(world.rank * len(dataset) // world.size, (world.rank + 1) * len(dataset) // world.size):
+        try:
+            example = dataset.example(row)
+        except InvalidRow:
+            continue
+        if example is not None:
+            total += row_digest(dataset, row, example)
+            doubtful = doubtful or _is_parsed_differently(example)
+    if sum(world.gather(total)) == stored:
+        return True
+    return None if stored is not None and any(world.gather(doubtful)) else False
 
 
 def row_digest(dataset: Dataset, row: int, example: Example) -> int:
-    """Media counts by its file's name, so that a damaged file can be replaced."""
     cells = {name: value for name, value in example.columns.items() if isinstance(value, str | int | float)}
     names = [media.source.name for media in example.all_media if isinstance(media.source, Path)]
     sides = [[side.messages for side in example.sides], example.labels] if example.sides else []
     return zlib.crc32(ascii((row, example.messages, example.columns.get("answer"), names, cells, *sides)).encode())
+
+
+def _is_parsed_differently(example: Example) -> bool:
+    messages = [message for side in example.sides or [example] for message in side.messages]
+    return any(message.keys() - {"role", "content", "weight"} for message in messages)

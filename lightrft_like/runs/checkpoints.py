@@ -1,10 +1,12 @@
 """checkpoints/step-N: tensors in torch.distributed.checkpoint's format, and state.json for the rest."""
 
+import io
 import json
-import re
+import logging
 import shutil
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,32 +17,83 @@ from torch import Tensor
 from lightrft_like.distributed import World
 from lightrft_like.errors import TrainingError, UserError, first_line
 from lightrft_like.runs import files
+from lightrft_like.runs.checksums import share_of, sum_files
+from lightrft_like.runs.state import (
+    FORMAT_VERSION,
+    DamagedCheckpoint,
+    checkpoint_files,
+    checkpoint_path,
+    damaged,
+    list_checkpoints,
+    read_json,
+    read_state,
+    write_state,
+)
 
-FORMAT_VERSION = 1
-
-
-def list_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first. Only whole ones ever have such a name."""
-    found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
-
-
-def read_state(checkpoint: Path) -> dict[str, Any]:
-    try:
-        state = json.loads((checkpoint / "state.json").read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"{checkpoint}: damaged ({error}); remove it to resume from an earlier checkpoint") from None
-    if state.get("format_version") != FORMAT_VERSION:
-        found = state.get("format_version")
-        raise UserError(f"{checkpoint}: its format is {found}, and this release reads {FORMAT_VERSION}; upgrade")
-    return state
+log = logging.getLogger(__name__)
 
 
 def read_experience(checkpoint: Path) -> Any:
+    return read_json(checkpoint, "experience.json")
+
+
+def latest_whole(checkpoints: Sequence[Path], world: World) -> Path:
+    """The last of these checkpoints that is not damaged. All ranks call this, and share the reading."""
+    problems = []
+    for checkpoint in reversed(checkpoints):
+        try:
+            _verify(checkpoint, world)
+        except DamagedCheckpoint as error:
+            problems.append(str(error))
+            continue
+        for problem in problems:
+            log.warning("%s. Taking %s instead.", problem, checkpoint.name)
+        return checkpoint
+    raise DamagedCheckpoint(
+        "\n".join([*problems, "Restore a checkpoint from a copy, or train anew in another folder."])
+    )
+
+
+def _verify(checkpoint: Path, world: World) -> None:
+    state = world.on_main(lambda: read_state(checkpoint))
+    if state["format_version"] == 1:
+        _verify_format_1(checkpoint, world)
+        return
+    expected = state["files"]
+    actual = sum_files(checkpoint, {name: stored["size"] for name, stored in expected.items()}, world)
+    for name in expected:
+        if None in actual[name]["crc32"]:
+            raise damaged(checkpoint, name, "is missing or cannot be read")
+        if actual[name] != expected[name]:
+            raise damaged(checkpoint, name, "does not match its checksum")
+
+
+def _verify_format_1(checkpoint: Path, world: World) -> None:
+    """It has no checksums of ours. But torch stores each tensor as a zip archive, with a CRC that it never checks."""
+    if world.on_main((checkpoint / "experience.json").exists):
+        world.on_main(lambda: bool(read_experience(checkpoint)))
+    places = world.on_main(lambda: _tensor_places(checkpoint))
+    broken = [name for name, *span in share_of(places, world) if not _is_whole_archive(checkpoint / name, *span)]
+    if broken := world.concatenate(broken):
+        raise damaged(checkpoint, broken[0], "does not match its checksum")
+
+
+def _tensor_places(checkpoint: Path) -> list[tuple[str, int, int]]:
+    """Each stored tensor's file, offset and length."""
     try:
-        return json.loads((checkpoint / "experience.json").read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"{checkpoint}: damaged ({error}); remove it to resume from an earlier checkpoint") from None
+        places = dcp.FileSystemReader(checkpoint).read_metadata().storage_data.values()
+        return sorted((place.relative_path, place.offset, place.length) for place in places)
+    except Exception as error:  # a damaged pickle can raise anything
+        raise damaged(checkpoint, ".metadata", f"cannot be read ({first_line(error)})") from None
+
+
+def _is_whole_archive(path: Path, offset: int, length: int) -> bool:
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            return zipfile.ZipFile(io.BytesIO(file.read(length))).testzip() is None
+    except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile):
+        return False
 
 
 @contextmanager
@@ -83,44 +136,76 @@ class Checkpoints:
     def __init__(self, folder: Path, keep: int, world: World) -> None:
         self.folder, self.keep, self.world = folder, keep, world
 
+    def path(self, step: int) -> Path:
+        return checkpoint_path(self.folder, step)
+
     def latest(self) -> Path | None:
-        return self.world.on_main(lambda: next(reversed(list_checkpoints(self.folder)), None))
+        """The one to resume from."""
+        saved = self.world.on_main(lambda: list_checkpoints(self.folder))
+        return latest_whole(saved, self.world) if saved else None
+
+    def set_aside_after(self, checkpoint: Path) -> None:
+        """Those after the one that a run resumes from are damaged. Under their names they would count as the latest."""
+
+        def rename() -> None:
+            saved = list_checkpoints(self.folder)
+            for later in saved[saved.index(checkpoint) + 1 :]:
+                log.warning("The damaged checkpoint is now %s; you can delete it.", files.set_aside(later, "damaged"))
+
+        self.world.on_main(rename)
 
     def save(self, state: Mapping[str, Any], parts: Mapping[str, Saved], experience: Any = None) -> None:
-        target = self._path(state["step"])
+        target = self.path(state["step"])
+        draft = files.partial(target)
+
+        def failure(cause: str) -> TrainingError:
+            self.world.on_main(lambda: shutil.rmtree(draft, ignore_errors=True))
+            return TrainingError(f"{target}: saving failed ({cause}); earlier checkpoints are whole")
+
         try:
             with _quiet():
-                dcp.save({name: part.state() for name, part in parts.items()}, checkpoint_id=files.partial(target))
+                dcp.save({name: part.state() for name, part in parts.items()}, checkpoint_id=draft)
         except dcp.CheckpointException as error:
-            self.world.on_main(lambda: shutil.rmtree(files.partial(target), ignore_errors=True))
-            raise TrainingError(f"{target}: saving failed ({_cause(error)}); earlier checkpoints are whole") from None
+            raise failure(_cause(error)) from None
+        sums = sum_files(draft, self.world.on_main(lambda: _complete(draft, experience)), self.world)
+        if unread := [name for name, found in sums.items() if None in found["crc32"]]:
+            raise failure(f"{unread[0]} cannot be read back")
 
         def finish() -> None:
-            _write_state(files.partial(target), state)
-            if experience is not None:
-                files.write_text(files.partial(target) / "experience.json", json.dumps(experience))
+            write_state(draft, {"format_version": FORMAT_VERSION, **state, "files": sums})
             files.publish(target)
             self._prune(state)
 
         self.world.on_main(finish)
 
-    def restate(self, state: Mapping[str, Any]) -> None:
-        """Replace the small state of a checkpoint whose tensors are still right."""
-        self.world.on_main(lambda: _write_state(self._path(state["step"]), state))
-        self.world.on_main(lambda: self._prune(state))
+    def restate(self, changes: Mapping[str, Any]) -> None:
+        """Update the small state of a checkpoint whose tensors are still right."""
+
+        def update() -> None:
+            checkpoint = self.path(changes["step"])
+            stored = read_state(checkpoint)
+            if json.dumps(state := {**stored, **changes}) != json.dumps(stored):
+                write_state(checkpoint, state)
+            self._prune(state)
+
+        self.world.on_main(update)
 
     def load(self, checkpoint: Path, parts: Mapping[str, Saved]) -> None:
         for name, part in parts.items():
             part.load_state(lambda state, name=name: _read(checkpoint, {name: state}))  # type: ignore[misc]
 
-    def _path(self, step: int) -> Path:
-        return self.folder / f"step-{step:06d}"
-
     def _prune(self, state: Mapping[str, Any]) -> None:
+        best = self.path(state["best"]["step"]) if state["best"] else None
         for old in list_checkpoints(self.folder)[: -self.keep]:
-            if not (state["best"] and old == self._path(state["best"]["step"])):
-                files.discard(old)
+            if old != best and not old.is_symlink():  # a link leads to the user's own copy
+                files.discard(old, checkpoint_files(old))
 
 
-def _write_state(folder: Path, state: Mapping[str, Any]) -> None:
-    files.write_text(folder / "state.json", json.dumps({"format_version": FORMAT_VERSION, **state}, indent=2))
+def _complete(draft: Path, experience: Any) -> dict[str, int]:
+    """Add the experience to the tensors. Returns the size of each file that a resume will read."""
+    # The index names the other ranks' files, which a network file system may not list yet.
+    names = [".metadata", *dict.fromkeys(name for name, _, _ in _tensor_places(draft))]
+    if experience is not None:
+        files.write_text(draft / "experience.json", json.dumps(experience))
+        names.append("experience.json")
+    return {name: (draft / name).stat().st_size for name in names}

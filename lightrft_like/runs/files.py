@@ -4,8 +4,9 @@ import hashlib
 import json
 import math
 import os
+import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,12 @@ from lightrft_like.errors import UserError
 
 Record = dict[str, Any]
 PARTIAL, PREVIEWS = ".partial", "previews"
+# The names that `partial` gets. A user's own file may end in .partial too.
+_DRAFT = re.compile(
+    r"\.(step-\d{6,}|model|model-ema|adapter"  # folders
+    r"|(config\.yaml|metrics\.jsonl|report\.html|step-\d{6,}\.jsonl|[0-9a-f]{24}\.\w+)\.\d+"  # files, with a process id
+    r"|[0-9a-f]{32})\.partial"  # the marker by which ranks see that they share the folder
+)
 
 
 @dataclass(frozen=True)
@@ -80,25 +87,55 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode(errors="backslashreplace"))
 
 
-def publish(folder: Path) -> None:
-    """Give `partial(folder)` its real name, once all of it is on the disk."""
-    for path in [*partial(folder).rglob("*"), partial(folder)]:
+def files_under(folder: Path) -> list[str]:
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir())
+
+
+def publish(folder: Path, outdated: Collection[Path] = ()) -> None:
+    """Give `partial(folder)` its real name, once all of it is on the disk.
+
+    If the folder exists, its `outdated` files and those with the new files' names go, and all others stay.
+    """
+    draft = partial(folder)
+    for path in [*draft.rglob("*"), draft]:
         sync(path)
-    replaced = folder.with_name(f".{folder.name}.old{PARTIAL}")
-    shutil.rmtree(replaced, ignore_errors=True)
-    if folder.exists():
-        folder.rename(replaced)
-    partial(folder).rename(folder)
-    sync(folder.parent)
-    shutil.rmtree(replaced, ignore_errors=True)
+    if not folder.exists():
+        draft.rename(folder)
+        sync(folder.parent)
+        return
+    names = files_under(draft)
+    # All old files go before a new one comes, so that a crash cannot leave a mixture that loads.
+    for path in [*outdated, *(folder / name for name in names)]:
+        path.unlink(missing_ok=True)
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(draft / name, folder / name)
+    sync(folder)
+    shutil.rmtree(draft)
 
 
-def discard(folder: Path) -> None:
-    """Renamed first, so that a half-deleted folder never has a real name."""
-    folder.rename(partial(folder))
-    shutil.rmtree(partial(folder))
+def discard(folder: Path, own: Collection[Path]) -> None:
+    """Delete the `own` files, and the folder if it holds nothing else."""
+    if set(folder.iterdir()) <= set(own):
+        folder.rename(partial(folder))  # so that a half-deleted folder never has a real name
+        shutil.rmtree(partial(folder))
+    else:
+        for path in own:
+            path.unlink()
+
+
+def set_aside(path: Path, prefix: str) -> Path:
+    """Rename a file or a folder to a free name that starts with `prefix`, and return that."""
+    target = path.with_name(f"{prefix}-{path.name}")
+    number = 1
+    while target.exists():
+        number += 1
+        target = path.with_name(f"{prefix}-{number}-{path.name}")
+    return path.rename(target)
 
 
 def sweep(folder: Path) -> None:
+    """Delete what a crash has left half written."""
     for path in folder.glob(f".*{PARTIAL}"):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if _DRAFT.fullmatch(path.name):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -4,20 +4,18 @@ import fcntl
 import os
 import time
 import uuid
+from collections.abc import Collection
 from pathlib import Path
 from typing import IO
 
-import yaml
-
-from lightrft_like.config import Config, load_config
+from lightrft_like.config import Config
 from lightrft_like.config.resuming import conflicts
 from lightrft_like.distributed import World
 from lightrft_like.errors import UserError
 from lightrft_like.runs import files
-from lightrft_like.runs.checkpoints import list_checkpoints, read_state
 from lightrft_like.runs.files import Record, read_records
+from lightrft_like.runs.state import earlier_run, holds_run, write_config
 
-_HEADER = "# The resolved configuration of this run, written by lightrft-like.\n"
 _VISIBILITY_SECONDS = 10
 _RESULTS = ("model", "model-ema", "adapter", "checkpoints", "trajectories", "metrics.jsonl", "report.html")
 
@@ -43,11 +41,10 @@ class RunFolder:
 
     def check(self, config: Config) -> None:
         """Refuse a folder with someone else's files, or with a run of another configuration."""
-        stored = self.path / "config.yaml"
-        if not (stored.is_file() and stored.read_bytes().startswith(_HEADER.encode())):
-            if foreign := [name for name in (*_RESULTS, stored.name) if (self.path / name).exists()]:
+        if not holds_run(self.path):
+            if foreign := [name for name in (*_RESULTS, "config.yaml") if (self.path / name).exists()]:
                 raise UserError(f"run.output_dir: '{self.path}' holds a '{foreign[0]}' that this run would overwrite")
-        elif self._has_trained() and (changes := conflicts(config, self._earlier(stored))):
+        elif (run := earlier_run(self.path)) and (changes := conflicts(config, run.config, run.knows_its_model)):
             listing = "".join(f"\n  {change}" for change in changes)
             raise UserError(f"run.output_dir: '{self.path}' holds another configuration; use a new folder{listing}")
 
@@ -69,31 +66,20 @@ class RunFolder:
         marker.touch()
         return marker.name
 
-    def _earlier(self, stored: Path) -> Config:
-        """From the checkpoint, if there is one: config.yaml may be the very file that the user has edited."""
-        saved = list_checkpoints(self.checkpoints)
-        return load_config(read_state(saved[-1])["config"] if saved else stored)
-
-    def _has_trained(self) -> bool:
-        steps = (record["step"] for record in read_records(self.metrics))
-        return bool(list_checkpoints(self.checkpoints)) or self.model.exists() or any(steps)
-
     def release(self) -> None:
         if self._lock:
             self._lock.close()
 
-    def begin(self, config: Config, step: int, logged: bool) -> None:
+    def begin(self, config: Config, given: Collection[str], step: int, logged: bool) -> None:
         """Forget what was logged after the checkpoint of `step`, since those steps will run again.
 
-        `logged` says whether that step's own line had been written by then.
+        `given` are the keys that the user set. `logged` says whether that step's own line had been written by then.
         """
         if step == 0 and self.model.exists():
             raise UserError(f"run.output_dir: '{self.path}' holds a trained model and no checkpoint to resume from")
         for folder in (self.path, self.checkpoints, self.trajectories, self.trajectories / files.PREVIEWS):
             files.sweep(folder)
-        files.write_text(
-            self.path / "config.yaml", _HEADER + yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
-        )
+        write_config(self.path, config, given)
         kept = [record for record in read_records(self.metrics) if step and record["step"] < step + logged]
         files.write_text(self.metrics, "".join(map(files.json_line, kept)))
         for later in files.trajectory_steps(self.trajectories):

@@ -3,14 +3,17 @@
 import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightrft_like.config import Config
 from lightrft_like.config.defaults import with_defaults
 from lightrft_like.config.importing import import_function
+from lightrft_like.config.resuming import given_keys, with_earlier_defaults
 from lightrft_like.data.names import check_name
 from lightrft_like.errors import UserError
 from lightrft_like.rewards.loading import Reward, RewardLike, resolve
+from lightrft_like.runs.state import earlier_run
 
 if TYPE_CHECKING:
     from lightrft_like.trainers.job import Job, Trainer
@@ -34,6 +37,7 @@ class Plan:
     rewards: Sequence[Reward]
     tools: Sequence[Callable[..., Any]]
     environment: Environment
+    given_keys: frozenset[str]  # the settings that the user chose when the run began
 
     def trainer(self, job: "Job") -> "Trainer":
         arguments = {"train": (self.rewards, self.tools, self.environment), "ilql": (self.rewards,)}
@@ -59,9 +63,16 @@ def make_plan(
     environment: Environment = None,
 ) -> Plan:
     """`given` are the roles whose rows come from Python; the other arguments replace the configuration's."""
+    chosen = given_keys(config)
+    earlier = earlier_run(Path(config.run.output_dir).expanduser()) if command in TRAINERS else None
+    if earlier and earlier.command not in (None, command):
+        earlier = None  # the folder is refused when the job starts
+    if earlier:
+        chosen = earlier.given
+        config = with_earlier_defaults(config, command, earlier.config, earlier.given)
     config = with_defaults(config, command)
     if rewards is None and command in TRAINERS:  # before the rewards are made, as a model's would import torch
-        config.check_for(command, "eval" in given)
+        config.check_for(command, "eval" in given, resuming=earlier is not None)
     role = "eval" if command == "eval" else "train"
     if role not in given and not getattr(config.data, role):
         raise UserError(f"data.{role} is required")
@@ -74,5 +85,5 @@ def make_plan(
     functions = resolve(config.rewards if rewards is None else rewards, command == "train" and environment is None)
     config = config.model_copy(update={"rewards": tuple(reward.config for reward in functions)})
     if rewards is not None and command in TRAINERS:
-        config.check_for(command, "eval" in given)
-    return Plan(command, config, functions, tools, environment)
+        config.check_for(command, "eval" in given, resuming=earlier is not None)
+    return Plan(command, config, functions, tools, environment, chosen)
