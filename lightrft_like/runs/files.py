@@ -18,7 +18,7 @@ Record = dict[str, Any]
 PARTIAL, PREVIEWS = ".partial", "previews"
 # The names that `partial` gets. A user's own file may end in .partial too.
 _DRAFT = re.compile(
-    r"\.(step-\d{6,}|model|model-ema|adapter"  # folders
+    r"\.(step-\d{6,}|step-\d{6,}\.jsonl|model|model-ema|adapter"
     r"|(config\.yaml|metrics\.jsonl|report\.html|step-\d{6,}\.jsonl|[0-9a-f]{24}\.\w+)\.\d+"  # files, with a process id
     r"|[0-9a-f]{32})\.partial"  # the marker by which ranks see that they share the folder
 )
