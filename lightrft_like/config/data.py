@@ -25,7 +25,20 @@ class Source(Section):
 
 Sources = Annotated[tuple[Source, ...], entries("path")]
 Column = Literal[
-    "prompt", "text", "context", "answer", "completion", "system", "choices", "tools", "images", "videos", "audios"
+    "prompt",
+    "text",
+    "context",
+    "answer",
+    "completion",
+    "system",
+    "choices",
+    "tools",
+    "images",
+    "videos",
+    "audios",
+    "history",
+    "reasoning",
+    "chat_template_kwargs",
 ]
 
 

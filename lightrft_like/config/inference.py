@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from lightrft_like.config.base import Section
+from lightrft_like.config.defaults import RESPONSE_TOKENS
 from lightrft_like.config.loading import ConfigLike, dotted_fields, load, load_config, read_tree
 from lightrft_like.config.rollout import RolloutConfig
 from lightrft_like.config.root import Config
@@ -33,7 +34,7 @@ class EvalOptions(Section):
 class Sampling(RolloutConfig):
     group_size: PositiveInt = 1
     """Samples per question."""
-    max_new_tokens: PositiveInt = 1024
+    max_new_tokens: PositiveInt = RESPONSE_TOKENS
     """Limit on a response. The default is at most half of the model's context."""
     temperature: NonNegativeFloat = 0.0
     """0 is greedy. With several samples a question the default is that of training, or 1."""
@@ -89,7 +90,7 @@ def run_of(path: str | os.PathLike[str]) -> Path | None:
 def load_inference(command: str, source: ConfigLike, overrides: Mapping[str, Any] | None = None) -> Inference:
     """Of a training configuration it keeps what the command uses. Any other setting without effect is refused."""
     flags, warnings = dict(overrides or {}), list[str]()
-    tree = source.model_dump(mode="json", exclude_unset=True) if isinstance(source, Config) else read_tree(source)
+    tree = source.dump_with_secrets(exclude_unset=True) if isinstance(source, Config) else read_tree(source)
     stored = run_of(source) if isinstance(source, str | os.PathLike) else None
     trained = None
     if _TRAINING_SECTIONS & tree.keys() or (isinstance(tree.get("data"), dict) and tree["data"].get("train")):
@@ -144,8 +145,9 @@ def _weights(path: str) -> str:
 
 
 def _inherited(command: str, trained: Config, other_model: bool) -> dict[str, Any]:
-    changed = trained.model_dump(mode="json", exclude_defaults=True)
-    if command == "eval" and (trained.rewards or trained.rollout.environment):
+    changed = trained.dump_with_secrets(exclude_defaults=True)
+    limit_given = "max_new_tokens" in trained.rollout.model_fields_set
+    if command == "eval" and limit_given and (trained.rewards or trained.rollout.environment):
         changed.setdefault("rollout", {})["max_new_tokens"] = trained.rollout.max_new_tokens
     left = (*_OF_TRAINING, *_IN_RESULT * other_model, *("rollout.max_new_tokens",) * (command == "chat"))
     left += ("model.load_in_4bit",) * (not trained.model.adapter)  # it serves only beside an adapter

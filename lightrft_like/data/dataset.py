@@ -41,13 +41,13 @@ class Dataset:
         self.pose: Callable[[Example], Example] | None = None  # rewords each question
         self._pairs = (self.config.judge and role != "mixed") or task in ("replies", "scores")
         kinds = set(encoder.pretrained.preprocessors)
-        self.layouts = Layouts(self.config, task == "supervised" and not self._pairs, kinds, seed)
+        self.layouts = Layouts(self.config, task == "supervised" and not self._pairs, kinds, seed, encoder.has_template)
         self.sources: Sequence[Source] = getattr(self.config, role) if given is None else []
         self._parts: list[_Part] = []
         if given is not None:
             self._parts.append(_Part(open_object(given, role, "data" if role == "train" else "eval_data"), 0, None))
         for index, source in enumerate(self.sources):
-            prompts = (*self.layouts.prompt_columns, *["chosen"] * self._pairs)
+            prompts = (*self.layouts.prompt_columns, *["chosen", "chosen_messages"] * self._pairs)
             tables, split = open_source(source, role, prompts, self.layouts.answer_columns)
             self._parts += [_Part(table, index, split) for table in tables]
         if self._pairs:
@@ -59,6 +59,11 @@ class Dataset:
 
     def __bool__(self) -> bool:
         return bool(self._parts)
+
+    @property
+    def tables(self) -> list[Table]:
+        """The rows as they are stored, before any of them is read as a conversation or a pair."""
+        return [part.table.table if isinstance(part.table, PairTable) else part.table for part in self._parts]
 
     def source_ranges(self) -> list[tuple[str, range]]:
         """Each source's name and rows."""
@@ -137,9 +142,10 @@ class Dataset:
         if tokens == 0:
             raise RowError("the prompt has no tokens")
         if self.limit is not None and tokens > self.limit:
+            remedy = "lower rollout.max_new_tokens, which shares the context with it, " * (self.task == "prompts")
             raise RowError(
                 f"it has {tokens} tokens{' with its media' if with_media else ''}, and the limit is {self.limit}; "
-                "shorten it, raise data.max_prompt_tokens if the model allows, or set data.drop_invalid"
+                f"shorten it, {remedy}raise data.max_prompt_tokens if the model allows, or set data.drop_invalid"
             )
 
     def _locate(self, row: int) -> tuple[_Part, int]:
