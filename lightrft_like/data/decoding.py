@@ -12,12 +12,14 @@ from typing import IO, Any
 import numpy as np
 import torch
 from PIL import Image, ImageOps
+from PIL.TiffImagePlugin import SAMPLEFORMAT, TiffImageFile
 
 from lightrft_like.config import MediaConfig
 from lightrft_like.data.types import Media, RowError
 from lightrft_like.errors import first_line
 
 _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+_DARK = 32  # of 255: a picture whose brightest pixel is below this looks black
 
 
 def stored_size(media: Media, limits: MediaConfig) -> int:
@@ -52,12 +54,44 @@ def decode_image(media: Media, limits: MediaConfig) -> Image.Image:
             source = Image.open(source, formats=_IMAGE_FORMATS)
         image = source if isinstance(source, Image.Image) else Image.fromarray(_pixels(source))
         _limit(media, image.width * image.height, limits.max_pixels, "pixels", "max_pixels")
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = _eight_bit(image)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Upright, and with deeper samples scaled to 0..255, which `convert` would only clip."""
+    # Both facts are gone once the pixels are loaded.
+    deep_colour = any(";16" in str(tile[3]) for tile in getattr(image, "tile", ())) and image.format in ("PNG", "TIFF")
+    unsigned = isinstance(image, TiffImageFile) and image.tag_v2.get(SAMPLEFORMAT, (1,))[0] == 1
+    upright = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(upright)
+        if unsigned and values.dtype == np.int32:  # Pillow has no mode for them, and reads the upper half as negative
+            values = values.view(np.uint32)
+        return Image.fromarray(_grey_levels(values))
+    if deep_colour and np.asarray(upright.convert("RGB")).max() < _DARK and not upright.has_transparency_data:
+        raise ValueError("it has 16-bit colour and is nearly black in the upper 8 bits; save it with 8 bits")
+    return upright
+
+
+def _grey_levels(values: np.ndarray) -> np.ndarray:
+    """On the usual scale for its type. If it has none, or that would leave it nearly black, its range is stretched."""
+    low, high = float(values.min()), float(values.max())
+    if not math.isfinite(high - low):
+        raise ValueError("it has pixels that are not finite")
+    if values.dtype.kind == "f" and high <= 1:
+        levels = np.rint(values * 255)
+    elif high <= 255:
+        levels = np.rint(values)
+    else:
+        levels = values // 256
+    if low >= 0 and high < 2**16 and (levels.max() >= _DARK or high == 0):
+        return levels.astype(np.uint8)
+    if low == high:
+        raise ValueError(f"every pixel is {high:g}, on a scale that it does not state; save it with 8 bits")
+    return np.rint((values.astype(np.float64) - low) * (255 / (high - low))).astype(np.uint8)
 
 
 def decode_audio(media: Media, limits: MediaConfig, rate: int) -> np.ndarray:
@@ -124,9 +158,9 @@ def _pixels(source: Any) -> np.ndarray:
     pixels = np.asarray(source)
     if pixels.ndim == 3 and pixels.shape[-1] > 4:
         pixels = pixels.transpose(1, 2, 0)  # channels first
-    if pixels.dtype.kind == "f" and pixels.max() <= 1:
+    if pixels.dtype.kind in "fb" and pixels.max() <= 1:
         pixels = pixels * 255
-    if pixels.min() < 0 or pixels.max() > 255:
+    if not (pixels.min() >= 0 and pixels.max() <= 255):  # NaN fails both
         raise ValueError("its values are outside 0..1 and 0..255")
     return (pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).round().astype(np.uint8)
 

@@ -1,23 +1,17 @@
 """From what the user names (a file, a folder, a hub id, an object) to tables."""
 
 import glob
-import logging
-import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from lightrft_like.config import Source
-from lightrft_like.data.names import SUFFIXES, check_name
+from lightrft_like.data.compression import unpacked
+from lightrft_like.data.limits import check_expansion
+from lightrft_like.data.names import COMPRESSIONS, FORMATS, check_name, format_of, is_glob
+from lightrft_like.data.splits import ALL, HELD_OUT, TRAINING, choose_split
 from lightrft_like.data.tables import ArrowRows, Table, read_csv, read_json
 from lightrft_like.errors import UserError, first_line
-
-log = logging.getLogger(__name__)
-SPLITS = {
-    "train": ("train",),
-    "mixed": ("train",),
-    "eval": ("validation", "valid", "val", "dev", "eval", "test", "testmini"),
-}
 
 
 def open_source(
@@ -26,19 +20,22 @@ def open_source(
     """The source's tables, and the value that their `split` column must have, if any."""
     check_name(source, role)
     path = Path(source.path).expanduser()
+    column = None if source.split == ALL else source.split
     if path.is_file():
-        return [_read_file(path, prompt_columns, answer_columns)], source.split
-    if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
+        return [_read_file(path, prompt_columns, answer_columns)], column
+    if _is_saved(path):
+        if source.subset:
+            raise UserError(f"data.{role}: subset has no effect on '{path}', which `save_to_disk` wrote")
         saved = _datasets().load_from_disk(str(path))
-        return [open_object(saved, role, str(path), source.split, path)], None if isinstance(
-            saved, Mapping
-        ) else source.split
-    if path.is_dir():
-        files, split = _files_in(path, role, source.split)
-        log.info(
-            "data.%s: reading %s.", role, ", ".join([file.name for file in files[:8]] + ["..."] * (len(files) > 8))
-        )
-        return [_read_file(file, prompt_columns, answer_columns) for file in files], split
+        if not isinstance(saved, Mapping):
+            return [open_object(saved, role, str(path), base=path)], column
+        splits = list(saved) if source.split == ALL else [source.split]
+        return [open_object(saved, role, str(path), split, path) for split in splits], None
+    if path.is_dir() or is_glob(path):
+        from lightrft_like.data.folders import files_of_folder, files_of_glob  # it imports `datasets`
+
+        files, column = files_of_folder(path, source, role) if path.is_dir() else files_of_glob(path, source, role)
+        return [_read_file(file, prompt_columns, answer_columns) for file in files], column
     try:
         loaded = _datasets().load_dataset(source.path, source.subset, split=source.split)
     except Exception as error:  # the hub client, the builders and pyarrow share no base class
@@ -52,7 +49,7 @@ def open_object(rows: Any, role: str, name: str, split: str | None = None, base:
     if isinstance(rows, Mapping) and _is_columns(rows):
         rows = [dict(zip(rows, cells, strict=True)) for cells in zip(*rows.values(), strict=True)]
     if isinstance(rows, Mapping):
-        rows = rows[_choose_split(list(rows), role, split, name)]
+        rows = rows[choose_split(list(rows), role, split, name)]
     if hasattr(rows, "with_format") and hasattr(rows, "__len__"):
         rows = rows if rows.format["type"] == "custom" else ArrowRows(rows)  # a transform must run
     elif hasattr(rows, "to_dict"):
@@ -62,10 +59,15 @@ def open_object(rows: Any, role: str, name: str, split: str | None = None, base:
     return Table(name, rows, base or Path.cwd())
 
 
+def _is_saved(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote it."""
+    return (folder / "dataset_dict.json").exists() or (folder / "state.json").exists()
+
+
 def _is_columns(mapping: Mapping[str, Any]) -> bool:
     """As opposed to splits."""
     lengths = {len(value) if isinstance(value, list) else None for value in mapping.values()}
-    return len(lengths) == 1 and None not in lengths and not mapping.keys() & {*SPLITS["train"], *SPLITS["eval"]}
+    return len(lengths) == 1 and None not in lengths and not mapping.keys() & {*TRAINING, *HELD_OUT}
 
 
 def _datasets() -> Any:
@@ -75,33 +77,13 @@ def _datasets() -> Any:
     return datasets
 
 
-def _choose_split(available: Sequence[str], role: str, wanted: str | None, name: str) -> str:
-    for split in [wanted] if wanted else SPLITS[role]:
-        if split in available:
-            return split
-    raise UserError(f"data.{role}: '{name}' has the splits {sorted(available)}; name one as {{path: ..., split: ...}}")
-
-
-def _files_in(folder: Path, role: str, split: str | None) -> tuple[list[Path], str | None]:
-    """The files to read and, if their names tell no splits apart, the split that is still to be picked."""
-    for pattern in ("*", "data/*", "**/*"):
-        if files := sorted(f for f in folder.glob(pattern) if f.suffix.lower() in SUFFIXES and f.name[0] != "."):
-            break
-    else:
-        raise UserError(f"data.{role}: '{folder}' holds no {', '.join(SUFFIXES)} file")
-    known = {*SPLITS["train"], *SPLITS["eval"], split}
-    words = {file: set(re.split(r"[^a-z0-9]+", str(file.relative_to(folder)).lower())) & known for file in files}
-    available = [word for word in set().union(*words.values()) if word]
-    if not available:
-        return files, split
-    chosen = _choose_split(available, role, split, str(folder))
-    return [file for file in files if chosen in words[file]], None
-
-
 def _read_file(path: Path, prompt_columns: Collection[str], answer_columns: Collection[str]) -> Table:
-    suffix = path.suffix.lower()
-    if suffix not in SUFFIXES:
-        raise UserError(f"{path}: unknown format; expected one of {', '.join(SUFFIXES)}")
+    suffix = format_of(path)
+    if suffix is None:
+        raise UserError(
+            f"{path}: unknown format; expected one of {', '.join(FORMATS)}, "
+            f"which may be followed by {', '.join(COMPRESSIONS)}"
+        )
     try:
         if suffix == ".parquet":
             return _read_parquet(path)
@@ -115,11 +97,18 @@ def _read_file(path: Path, prompt_columns: Collection[str], answer_columns: Coll
 def _read_parquet(path: Path) -> Table:
     """Through a memory-mapped copy in the `datasets` cache, because parquet cannot be read a row at a time."""
     import pyarrow.dataset
+    import pyarrow.parquet
 
+    stored = unpacked(path)
     streaming = pyarrow.dataset.ParquetFragmentScanOptions(pre_buffer=False)  # or it keeps all that it has read
     try:
-        name = glob.escape(str(path.resolve()))
+        footer = pyarrow.parquet.read_metadata(stored)
+        expanded = sum(footer.row_group(index).total_byte_size for index in range(footer.num_row_groups))
+        check_expansion(path, path.stat().st_size, expanded)
+        name = glob.escape(str(stored.resolve()))
         dataset = _datasets().Dataset.from_parquet(name, batch_size=256, fragment_scan_options=streaming)
+    except UserError:
+        raise
     except Exception as error:  # pyarrow's errors arrive wrapped in several classes
         raise UserError(f"{path}: not a readable parquet file: {first_line(error.__cause__ or error)}") from error
     pyarrow.default_memory_pool().release_unused()

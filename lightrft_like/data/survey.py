@@ -1,18 +1,22 @@
 """One pass over the rows before the model loads, so that bad input is refused before it can cost a run."""
 
+import hashlib
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 
+from lightrft_like.data.cells import is_blank
 from lightrft_like.data.dataset import Dataset, InvalidRow
 from lightrft_like.data.decoding import stored_size
 from lightrft_like.data.fingerprints import row_digest
 from lightrft_like.data.lengths import text_tokens_of
-from lightrft_like.data.sources import SPLITS
+from lightrft_like.data.limits import check_text
+from lightrft_like.data.splits import choose_values
 from lightrft_like.data.types import Example, MediaKind, Prompt
 from lightrft_like.distributed import World
 from lightrft_like.errors import UserError
@@ -21,6 +25,7 @@ log = logging.getLogger(__name__)
 _MEASURED = 4  # rows with the largest files, per kind of media, that are processed to learn what an item costs
 _MARGIN = 4  # a file's size only hints at its tokens, so a row is processed now if this multiple would not fit
 _SHOWN = 5
+_MOST_ERRORS = 1000
 
 
 @dataclass
@@ -31,9 +36,20 @@ class Survey:
     labels: set[str]  # the aspects in which pairs are compared
     fingerprint: int  # to notice that the data changed under a resumed run
     samples: list[Prompt]  # a small prompt for each kind of media, for the start-up probe
+    contents: np.ndarray  # [all rows] uint64: equal for rows that hold the same, or 0 if that is not known
 
     def eval_rows(self, most: int | None) -> list[int]:
-        return np.concatenate(self.rows)[:most].tolist()
+        """The first `most` rows of each source."""
+        return [row for own in self.rows for row in own[:most].tolist()]
+
+    def warn_of_overlap(self, held_out: "Survey") -> None:
+        """It is no error, since scoring the training rows is a usual first check that a model can learn at all."""
+        evaluated = held_out.contents[np.concatenate(held_out.rows)]
+        trained = self.contents[np.concatenate(self.rows)]
+        if shared := int(np.isin(evaluated[evaluated != 0], trained).sum()):
+            log.warning(
+                "%d of the %d rows in data.eval are trained on too, so they are not held out.", shared, len(evaluated)
+            )
 
 
 @dataclass
@@ -41,7 +57,9 @@ class _Findings:
     """Of one rank's share of the rows. Per-row facts are in arrays, to keep large sets small."""
 
     usable: np.ndarray  # [rows] bool
-    splits: np.ndarray  # [rows]: 1 where a `split` column says train, 2 where it names held-out data, else 0
+    contents: np.ndarray  # [rows], as in Survey
+    splits: np.ndarray  # [rows]: the number of the row's value in `split_values`
+    split_values: dict[str, int] = field(default_factory=dict)  # of the `split` column; "" stands for none
     errors: dict[int, str] = field(default_factory=dict)
     columns: set[str] = field(default_factory=set)
     labels: set[str] = field(default_factory=set)
@@ -56,21 +74,15 @@ def survey(dataset: Dataset, world: World, check: Callable[[Example], None]) -> 
     findings = world.gather(_inspect(dataset, share, check))
     errors = [message for found in findings for _, message in sorted(found.errors.items())]
     usable = np.concatenate([found.usable for found in findings])
-    listing = "\n".join(errors[:_SHOWN] + [f"... and {len(errors) - _SHOWN} more rows"] * (len(errors) > _SHOWN))
+    listing = "\n".join(errors[:_SHOWN])
+    if len(errors) > _SHOWN:
+        at_least = "at least " if any(_gives_up(dataset, found) for found in findings) else ""
+        listing += f"\n... and {at_least}{len(errors) - _SHOWN} more rows"
     if errors and not (dataset.config.drop_invalid and usable.any()):
         raise UserError(listing)
     if errors:
         log.warning("Dropped %d of %d %s rows:\n%s", len(errors), len(dataset), dataset.role, listing)
-    rows, splits = [], np.concatenate([found.splits for found in findings])
-    for name, span in dataset.source_ranges():
-        rows.append(np.flatnonzero(usable[span.start : span.stop]) + span.start)
-        if {1, 2} <= set(np.unique(splits[rows[-1]]).tolist()):
-            rows[-1] = rows[-1][splits[rows[-1]] == (2 if dataset.role == "eval" else 1)]
-            log.info(
-                "data.%s: taking the %d rows of '%s' that its split column says.", dataset.role, len(rows[-1]), name
-            )
-        if not len(rows[-1]):
-            raise UserError(f"data.{dataset.role}: '{name}' has no usable rows")
+    rows = _rows_of_role(dataset, usable, findings)
     columns = set().union(*(found.columns for found in findings))
     if dataset.role == "train":
         _report_columns(dataset, set().union(*(found.origins for found in findings)))
@@ -81,7 +93,29 @@ def survey(dataset: Dataset, world: World, check: Callable[[Example], None]) -> 
         log.warning("data.%s has no media, so the model sees text only; data.columns can name a column.", dataset.role)
     samples = [dataset.group(row).prompt for row in sorted({row for _, row in smallest.values()})]
     labels = set().union(*(found.labels for found in findings))
-    return Survey(rows, len(errors), columns, labels, sum(found.fingerprint for found in findings), samples)
+    contents = np.concatenate([found.contents for found in findings])
+    return Survey(rows, len(errors), columns, labels, sum(found.fingerprint for found in findings), samples, contents)
+
+
+def _rows_of_role(dataset: Dataset, usable: np.ndarray, findings: list[_Findings]) -> list[np.ndarray]:
+    """Per source, the usable rows that its `split` column does not keep for the other role."""
+    values = sorted({value for found in findings for value in found.split_values})
+    numbers = {value: number for number, value in enumerate(values)}
+    # Each rank has numbered the values as it met them.
+    splits = np.zeros(len(usable), np.int32)
+    splits[usable] = np.concatenate(
+        [np.array([numbers[v] for v in found.split_values], np.int32)[found.splits[found.usable]] for found in findings]
+    )
+    rows = []
+    for index, (name, span) in enumerate(dataset.source_ranges()):
+        own = np.flatnonzero(usable[span.start : span.stop]) + span.start
+        if not len(own):
+            raise UserError(f"data.{dataset.role}: '{name}' has no usable rows")
+        counts = {values[number]: count for number, count in enumerate(np.bincount(splits[own]).tolist()) if count}
+        wanted = dataset.sources[index].split if dataset.sources else None
+        chosen = choose_values(counts, dataset.role, wanted, name)
+        rows.append(own[np.isin(splits[own], [numbers[value] for value in chosen])])
+    return rows
 
 
 def _report_columns(dataset: Dataset, origins: set[tuple[str, str]]) -> None:
@@ -92,7 +126,7 @@ def _report_columns(dataset: Dataset, origins: set[tuple[str, str]]) -> None:
 
 
 def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -> _Findings:
-    found = _Findings(np.zeros(len(share), bool), np.zeros(len(share), np.int8))
+    found = _Findings(np.zeros(len(share), bool), np.zeros(len(share), np.uint64), np.zeros(len(share), np.int32))
     text_tokens = np.zeros(len(share), np.int32)
     items: dict[MediaKind, np.ndarray] = defaultdict(lambda: np.zeros(len(share), np.int32))
     sizes: dict[MediaKind, np.ndarray] = defaultdict(lambda: np.zeros(len(share), np.int64))
@@ -104,6 +138,7 @@ def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -
             # Also a row that is then dropped, since dropping may change on a resume.
             found.fingerprint += row_digest(dataset, row, example)
             with dataset.naming(row):
+                check_text(example)
                 check(example)
                 if example.recorded and not example.media:
                     dataset.group(row)  # its ids must be this tokenizer's
@@ -114,15 +149,34 @@ def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -
                     sizes[media.kind][index] += stored_size(media, dataset.config.media)
         except InvalidRow as error:
             found.errors[row] = str(error)
+            if _gives_up(dataset, found):
+                break
             continue
         found.usable[index] = True
         found.columns.update(example.columns)
         found.labels.update(example.labels)
         found.origins.update(example.origins.items())
-        split = str(example.columns.get("split")).strip().lower()
-        found.splits[index] = 1 if split in SPLITS["train"] else 2 if split in SPLITS["eval"] else 0
+        found.contents[index] = _content_hash(example)
+        split = example.columns.get("split")
+        value = "" if is_blank(split) else str(split).strip()
+        found.splits[index] = found.split_values.setdefault(value, len(found.split_values))
     _measure_media(dataset, share, found, text_tokens, items, sizes)
     return found
+
+
+def _gives_up(dataset: Dataset, found: _Findings) -> bool:
+    """The data will be refused anyway, and millions of messages would only cost time and memory."""
+    return len(found.errors) >= _MOST_ERRORS and not dataset.config.drop_invalid
+
+
+def _content_hash(example: Example) -> int:
+    """Of the text, the answer and the media's paths. It is 0 where media is embedded, which would be slow to hash."""
+    sources = [media.source for media in example.all_media]
+    if not all(isinstance(source, Path) for source in sources):
+        return 0
+    texts = [side.messages for side in example.sides or [example]]
+    content = ascii((texts, sources, example.columns.get("answer")))
+    return int.from_bytes(hashlib.blake2b(content.encode(), digest_size=8).digest())
 
 
 def _measure_media(

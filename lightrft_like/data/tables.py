@@ -2,15 +2,22 @@
 
 import csv
 import json
+import os
 import re
+import zlib
 from array import array
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from lightrft_like.data import limits
+from lightrft_like.data.cells import ArrowRow
+from lightrft_like.data.compression import unpacked
+from lightrft_like.data.names import format_of
 from lightrft_like.data.types import Row, RowError
 from lightrft_like.errors import UserError
 
+_BLANK = b" \t\r\n\xef\xbb\xbf"  # with the bytes of a BOM
 _SHEET_ERROR = re.compile(r"#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)")
 _DECIMAL_COMMA = re.compile(r"-?\d+([.\s]\d{3})*,\d+")  # locales that have one do not separate by commas
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+")
@@ -33,35 +40,42 @@ class Table:
         row = self.rows[index]
         if isinstance(row, RowError):
             raise row
-        if isinstance(row, str):
-            return {"prompt": row}
-        if not isinstance(row, Mapping):
+        if not isinstance(row, str | Mapping):
             raise RowError(f"expected an object with named columns, not {type(row).__name__}")
-        return dict(row)
+        columns = {"prompt": row} if isinstance(row, str) else dict(row)
+        limits.check_size(columns)
+        if isinstance(self.rows, ArrowRows):
+            return ArrowRow(columns, self.rows.features)
+        return columns
 
 
 class ArrowRows:
     """A `datasets.Dataset` with its media left encoded. Rows read in order come from a block, which is faster."""
 
     _BLOCK = 64
+    _BLOCK_BYTES = 2**24  # the rows of a larger block are read one at a time
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset.with_format(None)  # a copy: the user's object keeps its features
-        _keep_encoded(self.dataset.info.features)
-        self._block: tuple[int, dict[str, list[Any]]] = (0, self.dataset[: self._BLOCK])
+        self.features = self.dataset.info.features
+        _keep_encoded(self.features)
+        self._arrow = self.dataset.with_format("arrow")
+        self._block: tuple[range, dict[str, list[Any]] | None] = (range(0), None)
         self._previous = -1
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> Row:
-        start, columns = self._block
+        span, columns = self._block
         in_order, self._previous = index == self._previous + 1, index
-        if not start <= index < start + self._BLOCK:
-            if not in_order:
-                return self.dataset[index]
-            start, columns = self._block = index, self.dataset[index : index + self._BLOCK]
-        return {name: values[index - start] for name, values in columns.items()}
+        if in_order and index not in span:
+            span, rows = range(index, index + self._BLOCK), slice(index, index + self._BLOCK)
+            columns = self.dataset[rows] if self._arrow[rows].nbytes <= self._BLOCK_BYTES else None
+            self._block = span, columns
+        if columns is None or index not in span:
+            return self.dataset[index]
+        return {name: values[index - span.start] for name, values in columns.items()}
 
 
 def _keep_encoded(feature: Any) -> None:
@@ -78,34 +92,78 @@ class JsonLines:
     """Only the lines' offsets stay in memory, and the last block of whole lines that was read."""
 
     _BLOCK = 2**14
+    _PIECE = 2**20  # a longer line is indexed in pieces, so that it never has to fit in memory
 
     def __init__(self, path: Path) -> None:
-        self.path, self._block = path, (0, b"")
-        self.offsets, self.lines = array("q"), array("q")
-        offset = 0
+        self.path, self._block = path.absolute(), (0, b"")
+        self.offsets = array("q")  # where each row starts, and then where the file ends
+        self.lines = array("q")
+        self._checksum = 0
+        start = end = 0  # of the current line, as far as it is read
+        number = 1
         with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                if line.strip(b" \t\r\n\xef\xbb\xbf"):
-                    self.offsets.append(offset)
+            self._stamp = _stamp(path)
+            while piece := file.readline(self._PIECE):
+                end += len(piece)
+                self._checksum = zlib.crc32(piece, self._checksum)
+                if piece.strip(_BLANK) and (not self.lines or self.lines[-1] != number):
+                    self.offsets.append(start)
                     self.lines.append(number)
-                offset += len(line)
+                if piece.endswith(b"\n"):
+                    start, number = end, number + 1
+        self.offsets.append(end)
 
     def __len__(self) -> int:
-        return len(self.offsets)
+        return len(self.lines)
 
     def __getitem__(self, index: int) -> Any:
-        (start, block), offset = self._block, self.offsets[index]
-        if not start <= offset < start + len(block):
-            with self.path.open("rb") as file:
-                file.seek(offset)
-                start, block = self._block = offset, file.read(self._BLOCK) + file.readline()
-        line = block[offset - start : block.find(b"\n", offset - start) + 1 or None]
+        if not 0 <= index < len(self):
+            raise IndexError(index)
         try:
-            return json.loads(line.decode().removeprefix("\N{BYTE ORDER MARK}"))
+            return limits.parse_json(self._line(index).decode().removeprefix("\N{BYTE ORDER MARK}"))
         except UnicodeDecodeError:
             raise RowError("this is not UTF-8 text; save the file as UTF-8") from None
         except json.JSONDecodeError as error:
             raise RowError(_json_fault(error)) from None
+        except ValueError as error:  # Python limits the digits of an integer
+            raise RowError(str(error).partition(";")[0]) from None
+
+    def _line(self, index: int) -> bytes:
+        start, end = self.offsets[index], self.offsets[index + 1]
+        if end - start > limits.MAX_ROW_BYTES:
+            raise RowError(limits.TOO_LARGE)
+        first, block = self._block
+        try:
+            if not (first <= start and end <= first + len(block)):
+                with self.path.open("rb") as file:
+                    file.seek(start)
+                    first, block = self._block = start, file.read(max(self._BLOCK, end - start))
+            # This comes after the reading, so that a change during it is seen too.
+            if (stamp := _stamp(self.path)) != self._stamp:
+                self._check_content()
+                self._stamp, self._block = stamp, (0, b"")
+                return self._line(index)
+        except OSError as error:
+            raise UserError(f"{self.path}: it can no longer be read: {error.strerror}") from None
+        return block[start - first : end - first].partition(b"\n")[0]
+
+    def _check_content(self) -> None:
+        """The error is no RowError, so that data.drop_invalid does not take it for a bad row."""
+        checksum = 0
+        with self.path.open("rb") as file:
+            while piece := file.read(self._PIECE):
+                checksum = zlib.crc32(piece, checksum)
+        if checksum != self._checksum:
+            raise UserError(
+                f"{self.path}: the file changed while it was in use. "
+                "Put its earlier content back to resume, or start a new run in another folder."
+            )
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    """It changes whenever the content does, but also on `touch` or `chmod`."""
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def _json_fault(error: json.JSONDecodeError) -> str:
@@ -115,19 +173,21 @@ def _json_fault(error: json.JSONDecodeError) -> str:
 
 def read_json(path: Path) -> Table:
     """A line per row or one document, whichever the suffix claims."""
-    lines = JsonLines(path)
+    stored, claims_lines = unpacked(path), format_of(path) != ".json"
+    lines = JsonLines(stored)
+    by_line = Table(str(path), lines, path.parent, lines.lines)
+    if not _may_be_document(lines, claims_lines):
+        return by_line
     try:
-        several = len(lines) > 1 or path.suffix.lower() != ".json"
-        if len(lines) == 0 or (several and not isinstance(lines[0], list)):
-            return Table(str(path), lines, path.parent, lines.lines)
-    except RowError:
-        pass  # the first line is no value by itself: a document over many lines, or a broken row
-    try:
-        document = json.loads(path.read_text(encoding="utf-8-sig"))
-    except json.JSONDecodeError as error:
-        if path.suffix.lower() != ".json":
-            return Table(str(path), lines, path.parent, lines.lines)
-        raise UserError(f"{path}, line {error.lineno}: {_json_fault(error)}") from None
+        document = json.loads(stored.read_text(encoding="utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        if isinstance(error, UnicodeDecodeError):
+            raise
+        if claims_lines:
+            return by_line
+        if isinstance(error, json.JSONDecodeError):
+            raise UserError(f"{path}, line {error.lineno}: {_json_fault(error)}") from None
+        raise UserError(f"{path}: {limits.TOO_DEEP if isinstance(error, RecursionError) else error}") from None
     if isinstance(document, dict) and _is_frame(document):
         numbers = dict.fromkeys(number for column in document.values() for number in column)
         document = [{name: column.get(number) for name, column in document.items()} for number in numbers]
@@ -136,6 +196,23 @@ def read_json(path: Path) -> Table:
         wrapped = len(lists) == 1 and isinstance(lists[0][0], dict) and not {"role", "from"} & lists[0][0].keys()
         document = lists[0] if wrapped else [document]
     return Table(str(path), document if isinstance(document, list) else [document], path.parent)
+
+
+def _may_be_document(lines: JsonLines, claims_lines: bool) -> bool:
+    """As opposed to a row on each line."""
+    if len(lines) == 0:
+        return False
+    with lines.path.open("rb") as file:
+        file.seek(lines.offsets[0])
+        is_list = file.read(1024).lstrip(_BLANK).startswith(b"[")
+    if is_list or (len(lines) == 1 and not claims_lines):
+        return True
+    try:
+        lines[0]
+    except RowError as error:
+        # The first line is no value by itself: a document over many lines, or a broken row.
+        return str(error) not in (limits.TOO_LARGE, limits.TOO_DEEP, limits.TOO_MANY)
+    return False
 
 
 def _is_frame(document: dict[str, Any]) -> bool:
@@ -151,10 +228,11 @@ def read_csv(path: Path, prompt_columns: Collection[str], answer_columns: Collec
     The first cell does not count, since pandas leaves it blank above its index.
     """
     csv.field_size_limit(2**31 - 1)
+    stored = unpacked(path)
     headers = [
         (sum(map(bool, cells[1:])), -line, separator == ",", separator, cells)
         for separator in ",;\t|"
-        for line, cells in _records(path, separator, limit=20)
+        for line, cells in _records(path, stored, separator, limit=20)
         if any(cell.strip().lower() in prompt_columns for cell in cells)
     ]
     if not headers:
@@ -167,7 +245,7 @@ def read_csv(path: Path, prompt_columns: Collection[str], answer_columns: Collec
     answers = [name for name in names if name.lower() in answer_columns]
     rows: list[Row | RowError] = []
     lines = []
-    for line, cells in _records(path, separator):
+    for line, cells in _records(path, stored, separator):
         if line > -start and any(cell.strip() for cell in cells) and cells not in (header, ["```"]):
             lines.append(line)
             if len(cells) < width or any(cell.strip() for cell in cells[width:]):
@@ -189,9 +267,9 @@ def _misread(row: Row, answers: Sequence[str], separator: str) -> RowError | Non
     return None
 
 
-def _records(path: Path, separator: str, limit: int | None = None) -> Iterator[tuple[int, list[str]]]:
+def _records(path: Path, stored: Path, separator: str, limit: int | None = None) -> Iterator[tuple[int, list[str]]]:
     """Each record with the line that it starts on. Line ends inside a cell become plain newlines."""
-    with path.open(encoding="utf-8-sig") as file:
+    with stored.open(encoding="utf-8-sig") as file:
         reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=limit is None)
         line = 1
         try:
