@@ -1,5 +1,6 @@
 """Limits on a row's size, nesting and text, and on how far a file may expand. docs/data.md states them."""
 
+import ast
 import json
 import re
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from lightrft_like.errors import UserError
 MAX_ROW_BYTES = 256 * 2**20  # roomy, since a row may embed a video as a data URI, or the tests of a program
 MAX_DEPTH = 64
 MAX_CONTAINERS = 2_000_000  # an empty list takes 3 bytes of JSON, and 60 of memory
+MAX_LITERAL_ITEMS = 200_000  # Python's parser takes about 1 KB for each
 MAX_TEXT = 10_000_000  # characters for the model to read: over two million tokens
 MAX_EXPANSION = 200
 _FREE_EXPANSION_BYTES = 16 * 2**20  # up to here, any ratio is harmless
@@ -22,6 +24,7 @@ TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep, which is the limit for a r
 TOO_MANY = f"it has more than {MAX_CONTAINERS:,} lists and objects, which is the limit for a row"
 _NUMBERS = {int, float}
 _JSON_STRING = re.compile(r""""(?:[^"\\]++|\\.)*+"?""")
+_PYTHON_STRING = re.compile(rf"""{_JSON_STRING.pattern}|'(?:[^'\\]++|\\.)*+'?""")
 
 
 def parse_json(text: str) -> Any:
@@ -33,6 +36,16 @@ def parse_json(text: str) -> Any:
     try:
         return json.loads(text)
     except RecursionError:
+        raise RowError(TOO_DEEP) from None
+
+
+def parse_literal(text: str) -> Any:
+    """`ast.literal_eval` for a cell that pandas wrote. What would exhaust the memory or the stack is a RowError."""
+    if len(text) > MAX_LITERAL_ITEMS and _PYTHON_STRING.sub("", text).count(",") > MAX_LITERAL_ITEMS:
+        raise RowError(f"a cell lists more than {MAX_LITERAL_ITEMS:,} items, which is the limit unless it is JSON")
+    try:
+        return ast.literal_eval(text)
+    except (RecursionError, MemoryError):  # the parser raises the latter when its own stack is full
         raise RowError(TOO_DEEP) from None
 
 
