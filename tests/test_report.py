@@ -22,7 +22,7 @@ from lightrft_like.config.base import shareable
 from lightrft_like.data.types import Group, Prompt
 from lightrft_like.runs import monitor, samples
 from lightrft_like.runs import report as page
-from lightrft_like.runs.history import History
+from lightrft_like.runs.history import History, numbers
 from lightrft_like.runs.verdict import change, judge
 from lightrft_like.tools.report import report
 from lightrft_like.trainers import summaries
@@ -161,6 +161,30 @@ def evaluations(rows, *means):
 )
 def test_the_verdict(given, headline):
     assert headline in verdict_of(**given).headline
+
+
+def test_the_evidence_never_argues_with_the_headline():
+    """Ten steps are too few for the training reward to count by itself, and the held-out reward decides."""
+    rising = [0.3, 0.5, 0.3, 0.9, 0.6, 1.0, 1.0, 0.9, 1.0, 1.0]
+    verdict = verdict_of(reward=rising, extra=evaluations(200, 0.3, 0.9))
+    assert [verdict.headline, *verdict.evidence] == [
+        "The run is learning.",
+        "Held-out reward, on 200 rows, rose from 0.3 (step 0) to 0.9 (step 1).",
+        "Training reward also rose from 0.367 (steps 1 to 3) to 0.967 (steps 8 to 10).",
+    ]
+    verdict = verdict_of(reward=noisy((0.6, 0.2, 30)), extra=evaluations(20, 0.3, 0.35))
+    assert verdict.status == "worse"
+    assert verdict.evidence[1] == "Held-out reward, on 20 rows, was 0.3 (step 0) and then 0.35 (step 1)."
+    assert "too few or too noisy" in verdict_of(reward=rising).evidence[0]
+
+
+def test_a_reward_that_was_edited_to_pay_more_is_not_called_learning():
+    rewards = noisy((0.2, 0.2, 20), (0.8, 0.8, 20))
+    assert verdict_of(reward=rewards).status == "learning"
+    changed = [["mine"] if step == 21 else None for step in range(1, 41)]
+    verdict = verdict_of(reward=rewards, changed=changed)
+    assert verdict.status == "unclear" and "from 21 on" in verdict.evidence[-1]
+    assert numbers({"step": 21, "reward": 1.0, "changed": ["mine"]}) == {"reward": 1.0}  # what trackers get
 
 
 FLAT = noisy((0.4, 0.4, 12))

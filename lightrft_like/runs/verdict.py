@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Any
 
@@ -18,8 +18,30 @@ _RECENT = 5  # steps
 
 @dataclass(frozen=True)
 class Finding:
-    direction: int  # 1 for better, -1 for worse, 0 if chance can explain it
-    text: str
+    """How a metric has moved."""
+
+    title: str
+    before: str
+    after: str
+    gain: float  # of the later value over the earlier one
+    better: int  # 1 if higher is better, -1 if lower is
+    doubt: str | None  # why the gain is no evidence by itself
+
+    @property
+    def direction(self) -> int:
+        """1 for better, -1 for worse, and 0 for no evidence."""
+        return 0 if self.doubt else int(np.sign(self.gain)) * self.better
+
+    def sentence(self, overall: int) -> str:
+        """`overall` is the direction of the verdict, or 0 if it has none. The sentence never argues with it."""
+        movement = f"{'rose' if self.gain > 0 else 'fell'} from {self.before} to {self.after}"
+        if self.direction:
+            return f"{self.title} {movement}."
+        if not overall:
+            return f"{self.title} was {self.before} and then {self.after}, {self.doubt}."
+        if np.sign(self.gain) * self.better == overall:
+            return f"{self.title} also {movement}."
+        return f"{self.title} was {self.before} and then {self.after}."
 
 
 @dataclass(frozen=True)
@@ -61,21 +83,19 @@ def _mean_over(steps: np.ndarray, values: np.ndarray) -> str:
     return f"{values.mean():.3g} ({span})"
 
 
-def _finding(title: str, before: str, after: str, sign: int, better: int) -> Finding:
-    if not sign:
-        return Finding(0, f"{title} was {before} and then {after}: chance can explain that.")
-    return Finding(sign * better, f"{title} {'rose' if sign > 0 else 'fell'} from {before} to {after}, beyond chance.")
-
-
 def _trend(history: History, name: str, title: str, better: int) -> Finding | None:
     steps, values = history.steps(name), history.values(name)
     if len(values) < 2:
         return None
-    (sign, first), last = change(values), max(1, len(values) // 3)
+    sign, first = change(values)
+    last = max(1, len(values) // 3)
     before, after = _mean_over(steps[:first], values[:first]), _mean_over(steps[-last:], values[-last:])
+    doubt = None
     if len(values) < _LEAST_STEPS:
-        return Finding(0, f"{title} was {before} and then {after}: too few values to rule out chance.")
-    return _finding(title, before, after, sign, better)
+        doubt = f"but it takes {_LEAST_STEPS} values to tell a trend from noise"
+    elif not sign:
+        doubt = "but the values are too few or too noisy to show a trend"
+    return Finding(title, before, after, values[-last:].mean() - values[:first].mean(), better, doubt)
 
 
 def _held_out_reward(history: History) -> Finding | None:
@@ -92,36 +112,49 @@ def _held_out_reward(history: History) -> Finding | None:
     variance = (spreads[0] ** 2 + spreads[-1] ** 2) / 2 + gain**2 / 4  # of both as one, as if nothing had changed
     clear = abs(gain) > NormalDist().inv_cdf(1 - _CHANCE) * math.sqrt(variance * (1 / counts).sum())
     before, after = _mean_over(steps[:1], means[:1]), _mean_over(steps[-1:], means[-1:])
-    return _finding(f"Held-out reward, on {counts[-1]:.0f} rows,", before, after, int(np.sign(gain)) * int(clear), 1)
+    doubt = None if clear else "which is within the noise for that number of rows"
+    return Finding(f"Held-out reward, on {counts[-1]:.0f} rows,", before, after, gain, 1, doubt)
 
 
 def judge(history: History, settings: Mapping[str, Any]) -> Verdict:
     """`settings` is the configuration by dotted keys."""
+    notes = []
+    if history.changes:  # values from different code are not comparable
+        step = history.changes[-1][0]
+        history = history.since(step)
+        notes.append(f"This covers the steps from {step} on, since the code changed there.")
+    # A pairwise judge gives a group's samples their share of wins, whose mean is a half whatever the model learns.
+    kinds = ((name, settings.get(key.replace(".name", ".mode"))) for key, name in settings.items() if ".name" in key)
+    pairwise = ("judge", "pairwise") in kinds
+    if pairwise:
+        notes.append("A pairwise judge's mean is the same at every step, so it cannot show learning.")
+
     name, better = ("reward", 1) if "reward" in history.columns else ("loss", -1)
     training = _trend(history, name, f"Training {name}", better)
     ordered = settings.get("data.shuffle") is False or settings.get("rollout.prompt_choice") == "pass_rate"
     if training and training.direction and ordered:
-        training = Finding(0, f"{training.text} But rows are not drawn at random, so later ones may just differ.")
+        training = replace(training, doubt="but rows are not drawn at random, so later ones may just differ")
     held_out = _held_out_reward(history) or _trend(history, "eval/loss", "Held-out loss", -1)
-    # A pairwise judge gives a group's samples their share of wins, whose mean is a half whatever the model learns.
-    kinds = ((name, settings.get(key.replace(".name", ".mode"))) for key, name in settings.items() if ".name" in key)
-    pairwise = ("judge", "pairwise") in kinds
-    relative = Finding(0, "A pairwise judge's mean is the same at every step, so it cannot show learning.")
-    findings = [finding for finding in (training, held_out, relative if pairwise else None) if finding]
-    directions = {finding.direction for finding in findings}
+    findings = sorted(filter(None, (training, held_out)), key=lambda finding: not finding.direction)
     setback = None if ordered else _setback(history, name, better)
-    if 1 in directions and (-1 in directions or setback):
-        status, headline = "unclear", "The signs are mixed."
-    elif 1 in directions:
-        status, headline = "learning", "The run is learning."
-    elif -1 in directions:
-        status, headline = "worse", "The run is getting worse."
-    elif len(history.values(name)) < _LEAST_STEPS:
-        status, headline = "unclear", "It is too early to tell whether the run is learning."
-    else:
-        status, headline = "unclear", "There is no clear sign of learning."
+
+    status, headline = _headline({finding.direction for finding in findings}, setback, len(history.values(name)))
+    overall = {"learning": 1, "worse": -1}.get(status, 0)
     flags = [*filter(None, [setback]), *_constant_rewards(history, pairwise), *_other_flags(history, settings)]
-    return Verdict(status, headline, [finding.text for finding in findings], flags)
+    return Verdict(status, headline, [finding.sentence(overall) for finding in findings] + notes, flags)
+
+
+def _headline(directions: set[int], setback: str | None, steps: int) -> tuple[str, str]:
+    """The status, and the sentence for it."""
+    if 1 in directions and (-1 in directions or setback):
+        return "unclear", "The signs are mixed."
+    if 1 in directions:
+        return "learning", "The run is learning."
+    if -1 in directions:
+        return "worse", "The run is getting worse."
+    if steps < _LEAST_STEPS:
+        return "unclear", "It is too early to tell whether the run is learning."
+    return "unclear", "There is no clear sign of learning."
 
 
 def _setback(history: History, name: str, better: int) -> str | None:
