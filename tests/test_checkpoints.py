@@ -59,7 +59,14 @@ def swap_two_tokens(folder):
     (folder / "tokenizer.json").write_text(json.dumps(stored))
 
 
+def stretch_positions(folder):
+    settings = json.loads((folder / "config.json").read_text())
+    settings["rope_parameters"] |= {"rope_type": "linear", "factor": 2.0}
+    (folder / "config.json").write_text(json.dumps(settings))
+
+
 EDITS = {
+    "'rope_parameters' in config.json is": stretch_positions,
     "the weights are": lambda base: change_one_weight(base / "model.safetensors"),
     "the tokenizer is": swap_two_tokens,
     "the chat template is": lambda base: (base / "chat_template.jinja").write_text("Hello. " + tiny.TEMPLATE),
@@ -82,7 +89,9 @@ def test_another_base_is_refused_and_the_same_one_may_move(llama, tmp_path, caps
     assert contents(run / "model") == result
     assert not (tmp_path / "wrong").exists()
 
-    assert export(run, tmp_path / "exported/model", "--base", llama) == 0
+    stock_model(llama).double().save_pretrained(saved_again := tmp_path / "saved again", max_shard_size="50KB")
+    tiny.make_tokenizer().save_pretrained(saved_again)
+    assert export(run, tmp_path / "exported/model", "--base", saved_again) == 0
     assert torch.equal(weights(tmp_path / "exported"), weights(run))
     assert len(sft(llama, run, model__lora_rank=2, run__max_steps=3).metrics) == 3
 

@@ -15,7 +15,8 @@ import site
 import sys
 import sysconfig
 from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from contextlib import suppress
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
@@ -23,43 +24,48 @@ _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.
 
 def code_fingerprint(function: Any) -> str:
     """`function` is any callable: also a class, an object with `__call__`, or a `functools.partial`."""
-    parts = list(_Walk(function).describe(function))
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+    return hashlib.sha256(ascii(_Walk(function).run()).encode()).hexdigest()[:16]
 
 
 class _Walk:
+    """Visits each object that a function can reach, and describes those that the user has written."""
+
     def __init__(self, function: Any) -> None:
+        self.pending = [function]
+        self.parts: list[Any] = []
         while isinstance(function, functools.partial):
             function = function.func
-        self.package = _package_of(function)
-        self.seen: dict[int, Any] = {}  # it holds on to each object, so that no id is used twice
+        self.package = _package_of(function)  # it counts as the user's even if it is installed
 
-    def describe(self, value: Any) -> Iterator[Any]:
-        if id(value) in self.seen:
-            return
-        self.seen[id(value)] = value
-        if isinstance(value, functools.partial):
-            yield _literal(value.args), _literal(value.keywords)
-            yield from self.describe(value.func)
-        elif inspect.ismethod(value):
-            yield from self.describe(value.__func__)
-            yield from self.describe(value.__self__)
-        elif isinstance(value, property):
-            yield from self.describe(value.fget)
-        elif isinstance(value, classmethod):
-            yield from self.describe(value.__func__)
-        elif isinstance(value, dict | list | tuple):  # such as a table of graders
-            for item in filter(callable, value.values() if isinstance(value, dict) else value):
-                yield from self.describe(item)
-        elif isinstance(value, FunctionType):
-            yield from self._function(value)
+    def run(self) -> list[Any]:
+        seen: dict[int, Any] = {}  # it holds on to each object, so that no id is used twice
+        while self.pending:
+            value = self.pending.pop()
+            if id(value) not in seen:
+                seen[id(value)] = value
+                self._visit(value)
+        return self.parts
+
+    def _visit(self, value: Any) -> None:
+        if isinstance(value, FunctionType):
+            self._visit_function(value)
         elif isinstance(value, type):
-            yield from self._class(value)
+            self._visit_class(value)
+        elif isinstance(value, functools.partial):
+            self.parts += [_literal(value.args), _literal(value.keywords)]
+            self.pending += filter(callable, [value.func, *value.args, *value.keywords.values()])
+        elif isinstance(value, MethodType):
+            self.pending += [value.__func__, value.__self__]
+        elif isinstance(value, classmethod | staticmethod):
+            self.pending.append(value.__func__)
+        elif isinstance(value, property):
+            self.pending.append(value.fget)
+        elif isinstance(value, dict | list | tuple):  # such as a table of graders
+            self.pending += filter(callable, value.values() if isinstance(value, dict) else value)
         else:
-            yield from self.describe(type(value))
-        # Decorators of libraries, such as `functools.cache`, keep the user's function here.
-        if callable(value) and inspect.getattr_static(value, "__wrapped__", None):
-            yield from self.describe(value.__wrapped__)
+            self.pending.append(type(value))
+            if callable(value):  # a wrapper, such as `functools.cache`, has the user's function as an attribute
+                self.pending += filter(inspect.isfunction, getattr(value, "__dict__", {}).values())
 
     def _is_users(self, package: str, file: str | None) -> bool:
         if package == __name__.partition(".")[0]:
@@ -70,47 +76,43 @@ class _Walk:
         module = sys.modules.get(str(value.__module__))
         return self._is_users(_package_of(value), getattr(module, "__file__", None))
 
-    def _class(self, kind: type) -> Iterator[Any]:
+    def _visit_class(self, kind: type) -> None:
         for base in filter(self._is_defined_by_user, kind.__mro__):
-            for member in vars(base).values():
-                if callable(member) or isinstance(member, property | classmethod):
-                    yield from self.describe(member)
+            members = vars(base).values()
+            self.pending += [own for own in members if callable(own) or isinstance(own, property | classmethod)]
             namespace = getattr(sys.modules.get(base.__module__), "__dict__", {})
-            yield from _assignments(namespace, base.__name__, set())
+            self.parts += _assignments(namespace, base.__name__, set())
 
-    def _function(self, function: FunctionType) -> Iterator[Any]:
+    def _visit_function(self, function: FunctionType) -> None:
+        for cell in function.__closure__ or ():  # also of a library's function, which may wrap the user's
+            with suppress(ValueError):  # the enclosing function has not set this variable
+                self.pending += filter(callable, [cell.cell_contents])
         if not self._is_defined_by_user(function):
             return
-        yield _literal(function.__code__), _literal(function.__defaults__), _literal(function.__kwdefaults__)
+        self.parts += map(_literal, (function.__code__, function.__defaults__, function.__kwdefaults__))
         namespace = function.__globals__
         instructions = list(_instructions(function.__code__))
         attributes = [step.argval for step in instructions if step.opname in ("LOAD_ATTR", "LOAD_METHOD")]
         for name in dict.fromkeys(step.argval for step in instructions if step.opname == "LOAD_GLOBAL"):
-            yield from self._global(namespace, name, attributes)
+            self._visit_global(namespace, name, attributes)
         for name in [name for name, value in namespace.items() if value is function]:
-            yield from _assignments(namespace, name, set())  # as in `reward = make_reward(limit=200)`
-        for cell in function.__closure__ or ():
-            try:
-                content = cell.cell_contents
-            except ValueError:  # the enclosing function has not set this variable
-                continue
-            if callable(content):
-                yield from self.describe(content)
+            self.parts += _assignments(namespace, name, set())  # as in `reward = make_reward(limit=200)`
 
-    def _global(self, namespace: dict[str, Any], name: str, attributes: list[str]) -> Iterator[Any]:
+    def _visit_global(self, namespace: dict[str, Any], name: str, attributes: list[str]) -> None:
+        """`attributes` are all those that the function reads. Of a module of the user's, only they count."""
         value = namespace.get(name)
         if not isinstance(value, ModuleType):
             statements = list(_assignments(namespace, name, set()))
-            yield from statements
+            self.parts += statements
             # A constant that is imported, or set in a notebook, has no statement to stand for it.
             if name.isupper() and not statements and isinstance(value, str | int | float | tuple):
-                yield _literal(value)
-            yield from self.describe(value)
+                self.parts.append(_literal(value))
+            self.pending.append(value)
         elif self._is_users(value.__name__.partition(".")[0], vars(value).get("__file__")):
             for attribute in dict.fromkeys(attributes):
                 if attribute in vars(value):
                     others = [other for other in attributes if other != attribute]  # modules may import each other
-                    yield from self._global(vars(value), attribute, others)
+                    self._visit_global(vars(value), attribute, others)
 
 
 def _package_of(value: Any) -> str:

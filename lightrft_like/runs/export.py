@@ -86,7 +86,7 @@ def _check_base(checkpoint: Path, config: Config, pretrained: Pretrained) -> Non
     without_critic = config.model.model_copy(update={"critic_path": None})  # an export has no use for it
     found = model_fingerprints(without_critic, pretrained)
     remedy = "restore the original, or name a copy of the original model with `lightrft-like export --base`"
-    refuse_other_model(found, read_state(checkpoint), checkpoint, remedy)
+    refuse_other_model(found, pretrained, checkpoint, remedy)
 
 
 def _source(checkpoint: Path, config: Config, part: str) -> dict[str, Any]:

@@ -1,8 +1,9 @@
-"""Fingerprints of what a checkpoint does not hold: the base weights, the tokenizer and the chat template.
+"""Fingerprints of what a checkpoint does not hold: the base's weights and settings, its tokenizer and its template.
 
 They depend on the content alone, so a model may be moved, copied, or saved again in other shards.
 """
 
+import copy
 import hashlib
 import json
 import zipfile
@@ -21,6 +22,7 @@ from transformers.utils import cached_file
 from lightrft_like.config import ModelConfig
 from lightrft_like.data.pretrained import Pretrained, loading
 from lightrft_like.errors import UserError, first_line
+from lightrft_like.runs.state import read_state
 
 # A larger model is sampled, evenly within every tensor, and about this many of its values are read.
 SAMPLED_VALUES = 2**28
@@ -31,22 +33,25 @@ _ADAPTER_FILES = (utils.ADAPTER_SAFE_WEIGHTS_NAME, utils.ADAPTER_WEIGHTS_NAME)
 _ADAPTER_SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")
 # Two tokenizers with one vocabulary may still normalise or merge differently.
 _TOKENIZER_PROBE = "The QUICK fox's 12345.67 naïve 数学 answers:\n\n\t  def f(x): return x**2  "
-_WHAT = {  # the setting to name, and what of it has changed
-    "weights": ("model.path", "the weights are"),
-    "tokenizer": ("model.path", "the tokenizer is"),
-    "template": ("model.chat_template", "the chat template is"),
-    "adapter": ("model.adapter", "the adapter is"),
-    "critic": ("model.critic_path", "the critic's weights are"),
+# Keys of config.json that saving a model rewrites, and that leave its function alone.
+_BOOKKEEPING = {"transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache"}
+_CHANGES = {
+    "weights": "model.path: the weights are",
+    "tokenizer": "model.path: the tokenizer is",
+    "template": "model.chat_template: the chat template is",
+    "adapter": "model.adapter: the adapter is",
+    "critic": "model.critic_path: the critic's weights are",
 }
 
 
-def model_fingerprints(config: ModelConfig, pretrained: Pretrained) -> dict[str, str]:
+def model_fingerprints(config: ModelConfig, pretrained: Pretrained) -> dict[str, Any]:
     tokenizer = pretrained.tokenizer
     probe = tokenizer.encode(_TOKENIZER_PROBE, add_special_tokens=False)
-    found = {
+    found: dict[str, Any] = {
         "weights": weights_fingerprint(config.path, "model.path"),
         "tokenizer": _digest([tokenizer.get_vocab(), probe]),
         "template": _digest(pretrained.processor.chat_template or tokenizer.chat_template),
+        "config": json.loads(Path(str(cached_file(config.path, utils.CONFIG_NAME))).read_bytes()),
     }
     if config.adapter:
         found["adapter"] = _adapter_fingerprint(config.adapter)
@@ -55,12 +60,33 @@ def model_fingerprints(config: ModelConfig, pretrained: Pretrained) -> dict[str,
     return found
 
 
-def refuse_other_model(found: Mapping[str, str], state: Mapping[str, Any], checkpoint: Path, remedy: str) -> None:
-    """`state` is the checkpoint's. One of format 1 has no fingerprints, so it passes."""
-    for name, stored in state.get("model_fingerprints", {}).items():
-        if found.get(name, stored) != stored:
-            key, what = _WHAT[name]
-            raise UserError(f"{key}: {what} not what {checkpoint} was trained with; {remedy}")
+def refuse_other_model(found: Mapping[str, Any], pretrained: Pretrained, checkpoint: Path, remedy: str) -> None:
+    """`found` are the fingerprints of `pretrained`. A checkpoint of format 1 has none to compare them with."""
+    stored = read_state(checkpoint).get("model_fingerprints")
+    if stored and (change := _first_change(found, stored, pretrained)):
+        raise UserError(f"{change} not what {checkpoint} was trained with; {remedy}")
+
+
+def _first_change(found: Mapping[str, Any], stored: Mapping[str, Any], pretrained: Pretrained) -> str | None:
+    for name, change in _CHANGES.items():
+        if name in found and found[name] != stored.get(name):
+            return change
+    # The file is kept whole, so that one version of transformers fills in the defaults of both.
+    before, now = (_settings(pretrained, side["config"]) for side in (stored, found))
+    for key in sorted(before.keys() | now.keys()):
+        if before.get(key) != now.get(key):
+            return f"model.path: '{key}' in config.json is"
+    return None
+
+
+def _settings(pretrained: Pretrained, written: dict[str, Any]) -> dict[str, Any]:
+    return _without_bookkeeping(type(pretrained.whole_config).from_dict(copy.deepcopy(written)).to_dict())
+
+
+def _without_bookkeeping(settings: Any) -> Any:
+    if not isinstance(settings, dict):
+        return json.dumps(settings, default=str)  # so that a tuple equals a list, and NaN itself
+    return {key: _without_bookkeeping(value) for key, value in settings.items() if key not in _BOOKKEEPING}
 
 
 def weights_fingerprint(path: str, key: str, names: tuple[str, ...] = _MODEL_FILES) -> str:

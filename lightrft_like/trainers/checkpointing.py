@@ -85,7 +85,8 @@ class Checkpointing:
         if stored["command"] != job.command:
             raise UserError(f"run.output_dir: it holds a run of `{stored['command']}`; use a new folder")
         self._check_data(checkpoint, stored)
-        refuse_other_model(self.model_fingerprints, stored, checkpoint, "restore the original, or use a new folder")
+        remedy = "restore the original, or use a new folder"
+        self.world.on_main(lambda: refuse_other_model(self.model_fingerprints, job.pretrained, checkpoint, remedy))
         if stored["step"] > job.last_step:
             raise UserError(f"run.max_steps: {checkpoint} is already past step {job.last_step}")
         if job.config.optim.optimizer != "adamw" and stored["layout"] != job.strategy.layout:
