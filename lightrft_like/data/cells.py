@@ -61,7 +61,9 @@ def number_in(row: Row, name: str) -> float | None:
 
 def parsed(value: Any) -> Any:
     """A list or mapping, if the cell holds one as JSON, as Python's repr, or as an array of objects or strings."""
-    if isinstance(value, str) and re.match(r"""\s*(\[\s*[\[{"'\]\d]|\{\s*["'}])""", value):
+    if isinstance(value, list | dict):
+        return value
+    if isinstance(value, str) and _STRUCTURE.match(value):
         # numpy writes no commas between items, and Python would read neighbouring strings as one.
         for parse in (json.loads, lambda text: ast.literal_eval(_NUMPY_GAP.sub(_comma, text.strip()))):
             try:
@@ -71,6 +73,7 @@ def parsed(value: Any) -> Any:
     return value.tolist() if getattr(getattr(value, "dtype", None), "kind", None) in ("O", "U") else value
 
 
+_STRUCTURE = re.compile(r"""\s*(\[\s*[\[{"'\]\d]|\{\s*["'}])""")
 _NUMPY_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=['"{]))?""")
 
 

@@ -44,19 +44,28 @@ _PARTS = (*_TEXT_PARTS, *_REASONING_PARTS, *_CALL_PARTS, *MEDIA_PARTS)
 # ms-swift and XTuner write a question and its answer as one object.
 _EXCHANGE_ROLES = {**_ROLES, "input": "user", "output": "assistant"}
 
-_MESSAGES_AS_TEXT = re.compile(
-    r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls|function_call|reasoning_content|loss_weight)["']""",
-    re.IGNORECASE,
-)
+_LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["'](\w+)["']""")
+_FIRST_KEYS = ("role", "content", "from", "value")
+_TRANSCRIPT = re.compile(r"\s*Human:")
 _SPEAKER = re.compile(r"(?:\A\s*|\r?\n\r?\n)(Human|Assistant):")
 
 
 def holds_messages(value: Any) -> bool:
     """Whether a cell is a list of messages, perhaps written out as JSON, as opposed to text."""
     if isinstance(value, str):
-        return bool(_MESSAGES_AS_TEXT.match(value))
+        if not (opening := _LIST_OF_OBJECTS.match(value)):
+            return False
+        # The first key tells even if the JSON is broken, which must be an error and not a prompt.
+        return opening[1].lower() in _FIRST_KEYS or (isinstance(items := parsed(value), list) and is_message(items[0]))
     value = parsed(value)
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], dict)
+
+
+def is_message(value: Any) -> bool:
+    """As opposed to an answer that happens to be JSON."""
+    if not isinstance(value, dict):
+        return False
+    return {"from", "value"} <= value.keys() or ("role" in value and bool(value.keys() & {"content", *_CALL_KEYS}))
 
 
 def text_of(content: Any) -> str:
@@ -68,15 +77,46 @@ def text_of(content: Any) -> str:
 def messages_of(values: Sequence[Any]) -> list[Message]:
     """Calls that follow each other, or follow the assistant's words, become one turn."""
     messages: list[Message] = []
+    has_calls = False
     for value in values:
+        if _is_plain(value):
+            messages.append({"role": value["role"], "content": value["content"]})
+            continue
         for turn in _turns_in(value):
             message = message_of(turn)
+            has_calls |= "tool_calls" in message
             only_calls = "tool_calls" in message and not message["content"] and "reasoning_content" not in message
             if only_calls and messages and messages[-1]["role"] == "assistant":
                 messages[-1] = _with_calls(messages[-1], message)
             else:
                 messages.append(message)
-    return messages
+    return _one_result_per_call(messages) if has_calls else messages
+
+
+def _is_plain(value: Any) -> bool:
+    """Nearly every message is, and needs no further look."""
+    if not isinstance(value, dict) or len(value) != 2:
+        return False
+    return value.get("role") in ("system", "user", "assistant") and isinstance(value.get("content"), str)
+
+
+def _one_result_per_call(messages: list[Message]) -> list[Message]:
+    """ShareGPT has one observation after parallel calls: a JSON list, with an item for each call."""
+    split: list[Message] = []
+    for index, message in enumerate(messages):
+        calls = len(messages[index - 1].get("tool_calls", ())) if index else 0
+        if calls > 1 and message["role"] == "tool" and not message.keys() & {"tool_call_id", "name"}:
+            alone = index + 1 == len(messages) or messages[index + 1]["role"] != "tool"
+            results = parsed(text_of(message["content"]))
+            if alone and isinstance(results, list) and len(results) == calls and isinstance(message["content"], str):
+                split += [message | {"content": own if isinstance(own, str) else _json(own)} for own in results]
+                continue
+        split.append(message)
+    return split
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _turns_in(value: Any) -> list[Any]:
@@ -141,7 +181,7 @@ def _split_content(role: str, content: Any) -> tuple[str | list[Any] | None, lis
         return content, [], []
     content = parsed(content)
     if role == "tool" and not _is_parts(content):
-        return json.dumps(content, ensure_ascii=False, default=str), [], []
+        return _json(content), [], []
     if not isinstance(content, list):
         raise RowError(f"a message's content must be text or a list of parts, not {content!r:.60}")
     shown: list[Any] = []
@@ -245,7 +285,7 @@ def check_weights(messages: list[Message]) -> None:
 
 def transcript_of(text: str) -> list[Message] | None:
     """The turns of hh-rlhf's "Human: ... Assistant: ...", or None for any other text."""
-    if not text.lstrip().startswith("Human:"):
+    if not _TRANSCRIPT.match(text):
         return None
     _, *pieces = _SPEAKER.split(text)
     speakers, texts = pieces[::2], pieces[1::2]

@@ -1,23 +1,23 @@
 """Rows of preference data -> Pair. A format is known by its columns, whose names are matched in lower case."""
 
 import itertools
-import os.path
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any, get_args
 
 from lightrft_like.answers import read_verdict
-from lightrft_like.data.cells import is_blank, number_in, parsed
+from lightrft_like.data.cells import ArrowRow, is_blank, number_in, parsed, unpadded_cell
 from lightrft_like.data.function_calling import link_calls
 from lightrft_like.data.layouts import Layouts
-from lightrft_like.data.messages import message_of, messages_of
+from lightrft_like.data.messages import holds_messages, message_of
+from lightrft_like.data.pair_sides import split_sides, turns_of
 from lightrft_like.data.parts import kind_of, media_of
 from lightrft_like.data.recorded import best_and_worst, is_recorded, recorded_example
 from lightrft_like.data.tables import Table
-from lightrft_like.data.types import Media, MediaKind, Message, Pair, Row, RowError
+from lightrft_like.data.types import Media, MediaKind, Pair, Row, RowError
 from lightrft_like.errors import UserError
 
 _LABELS = {
@@ -42,6 +42,9 @@ class Source:
             raise RowError(f"the column '{name}' is empty")
         return value
 
+    def reply_cell(self, name: str) -> Any:
+        return value if isinstance(value := self[name], str) else unpadded_cell(self.row, name)
+
     def label(self, name: str) -> float | None:
         if is_blank(value := self.row.get(name)):
             return None
@@ -52,8 +55,7 @@ class Source:
     def pair(self, candidates: Sequence[Any], labels: dict[str, Any], prompt: Row | None = None, **rest: Any) -> Pair:
         """The prompt comes from the usual columns, unless it is given as a row of its own."""
         example = self.layouts.example(self.row if prompt is None else prompt, self.base)
-        known = {name: label for name, label in labels.items() if label is not None}
-        return Pair(example, (candidates[0], candidates[1]), known, **rest)
+        return Pair(example, (candidates[0], candidates[1]), _known(labels), **rest)
 
     def media(self, sources: Sequence[Any], kind: MediaKind | None = None, folder: Path | None = None) -> list[Media]:
         """Without a `kind`, the file's name tells."""
@@ -72,35 +74,36 @@ def _compare(first: Any, second: Any) -> float | None:
         raise RowError(f"the ratings {first!r:.30} and {second!r:.30} are not numbers") from None
 
 
-def _is_message(value: Any) -> bool:
-    """As opposed to an answer that happens to be JSON."""
-    first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and any(keys <= first.keys() for keys in ({"role", "content"}, {"from", "value"}))
-
-
-def _reply(value: Any) -> list[Message]:
-    if isinstance(value, str | int | float) and not _is_message(parsed(value)):
-        return [{"role": "assistant", "content": str(value)}]
-    value = parsed(value)
-    return link_calls(messages_of(value if isinstance(value, list | tuple) else [value]))
-
-
 def _replies(source: Source, names: Sequence[str], labels: dict[str, Any]) -> Pair:
-    """Whole conversations give up what they have in common as the prompt, as in TRL."""
-    row, replies = dict(source.row), [_reply(source[name]) for name in names]
-    if not all(reply and reply[-1]["role"] == "assistant" for reply in replies):
-        raise RowError(f"'{names[0]}' and '{names[1]}' must each end in an assistant turn")
-    if replies[0][0]["role"] != "assistant":
-        turns = zip(replies[0][:-1], replies[1][:-1], strict=False)
-        row["prompt"] = [first for first, _ in itertools.takewhile(lambda both: both[0] == both[1], turns)]
-        replies = [reply[len(row["prompt"]) :] for reply in replies]
-        if not row["prompt"]:
-            raise RowError(f"the conversations in '{names[0]}' and '{names[1]}' do not begin alike")
-    elif all(is_blank(row.get(name)) for name in source.layouts.prompt_columns):
-        common = os.path.commonprefix([str(reply[0]["content"]) for reply in replies])  # noqa: RUF071 - not paths
-        row["prompt"] = common[: max(common.rfind(" "), common.rfind("\n"), 0)]  # no word is cut in two
-        replies = [_reply(str(reply[0]["content"])[len(row["prompt"]) :]) for reply in replies]
-    return source.pair(replies, labels, row, **_remarks(source))
+    return _reply_pair(source, names, [source.reply_cell(name) for name in names], labels)
+
+
+def _reply_pair(source: Source, names: Sequence[str], values: Sequence[Any], labels: dict[str, Any]) -> Pair:
+    opening, replies = split_sides(source.row, source.layouts, names, values)
+    example = source.layouts.example(source.row, source.base, None if opening is None else (names[0], opening))
+    first, second = (link_calls(example.messages + reply)[len(example.messages) :] for reply in replies)
+    return Pair(example, (first, second), _known(labels), **_remarks(source))
+
+
+def _swift(source: Source) -> Pair:
+    """In ms-swift the chosen side is an ordinary supervised row, and one more column has the rejected side."""
+    for name in ("rejected_images", "rejected_videos", "rejected_audios", "rejected_tools"):
+        if parsed(source.row.get(name)) not in (None, "", []):
+            raise RowError(f"it has '{name}', but both sides of a pair share one prompt")
+    name = "rejected_response" if is_blank(source.row.get("rejected_messages")) else "rejected_messages"
+    cells = source.layouts.columns.find(source.row, supervised=True)
+    role = "completion" if "completion" in cells.names else "prompt"
+    if role == "prompt" and not holds_messages(cells.values.get("prompt")):
+        raise RowError(f"it has '{name}', and no chosen reply in 'messages' or 'response'")
+    chosen, rejected = turns_of(cells.values[role]), turns_of(source.reply_cell(name))
+    if rejected and rejected[0]["role"] == "assistant":  # it replaces all that follows the last user turn
+        start = max((index + 1 for index, turn in enumerate(chosen) if turn["role"] == "user"), default=0)
+        rejected = chosen[:start] + rejected
+    return _reply_pair(source, (cells.names[role], name), (chosen, rejected), _aspects(source))
+
+
+def _known(labels: dict[str, Any]) -> dict[str, float]:
+    return {name: label for name, label in labels.items() if label is not None}
 
 
 def _remarks(source: Source) -> dict[str, Any]:
@@ -125,6 +128,10 @@ def _chosen(source: Source) -> Pair:
         kind = kind_of(chosen["path"]) if Path(chosen.get("path") or "").suffix else "audio"  # as in Audio-Alpaca
         return source.pair(source.media([chosen, source["rejected"]], kind), _FIRST)
     return _replies(source, ("chosen", "rejected"), _aspects(source))
+
+
+def _chosen_in(*names: str) -> Callable[[Source], Pair]:
+    return lambda source: _replies(source, names, _aspects(source))
 
 
 def _chosen_media(kind: MediaKind) -> Callable[[Source], Pair]:
@@ -240,6 +247,10 @@ def _ranked_pairs(rows: list[Row]) -> Iterator[tuple[int, Any]]:
 _FORMATS: list[tuple[set[str], Callable[[Source], Pair]]] = [
     ({"chosen", "rejected"}, _chosen),
     *(({f"chosen_{kind}", f"rejected_{kind}"}, _chosen_media(kind)) for kind in get_args(MediaKind)),
+    ({"chosen_messages", "rejected_messages"}, _chosen_in("chosen_messages", "rejected_messages")),
+    ({"chosen_response", "rejected_response"}, _chosen_in("chosen_response", "rejected_response")),
+    ({"rejected_messages"}, _swift),
+    ({"rejected_response"}, _swift),
     ({"path1", "path2"}, _hpd),
     ({"prompt_id", "image_path", "rank"}, _image_reward),
     ({"criteria_preference"}, _omni),
@@ -256,10 +267,11 @@ _FORMATS: list[tuple[set[str], Callable[[Source], Pair]]] = [
 ]
 
 
-def _lowered(row: Row) -> Row:
+def _lowered(row: Mapping[str, Any]) -> Row:
     """Also with underscores for spaces, as in 'Response A'."""
     lowered = {str(name).strip().lower(): value for name, value in row.items()}
-    return {name.replace(" ", "_"): value for name, value in lowered.items()} | lowered
+    lowered = {name.replace(" ", "_"): value for name, value in lowered.items()} | lowered
+    return ArrowRow(lowered, _lowered(row.features)) if isinstance(row, ArrowRow) else lowered
 
 
 class PairTable(Table):

@@ -7,10 +7,9 @@ from typing import Any
 
 from lightrft_like.data.types import Media, MediaKind, Message, RowError
 
-_MARKER = re.compile(r"<(image|video|audio)(?:[ _]?(\d+))?>")
-MEDIA_PARTS: dict[str, MediaKind] = {
-    name: kind for kind in ("image", "video", "audio") for name in (kind, f"{kind}_url", f"input_{kind}")
-}
+MARKER = re.compile(r"<(image|video|audio)(?:[ _]?(\d+))?>")
+_KINDS: tuple[MediaKind, ...] = ("image", "video", "audio")
+MEDIA_PARTS: dict[str, MediaKind] = {name: kind for kind in _KINDS for name in (kind, f"{kind}_url", f"input_{kind}")}
 _SUFFIX_KINDS: dict[str, MediaKind] = {
     **dict.fromkeys((".mp4", ".avi", ".mov", ".mkv", ".webm"), "video"),
     **dict.fromkeys((".wav", ".flac", ".mp3", ".ogg", ".m4a"), "audio"),
@@ -31,12 +30,11 @@ def place_media(
     collage: bool,
 ) -> tuple[list[Message], list[Media]]:
     """Messages whose media parts are bare, and the media in the order of those parts."""
-    columns = {kind: _items(kind, value) for kind, value in listed.items()}
-    if not kinds and not any(columns.values()) and all(isinstance(m["content"], str) for m in messages):
+    if not kinds and not listed and all(isinstance(m["content"], str) for m in messages):
         return messages, []
     turns = [{**message, "content": list(_parts(message, kinds))} for message in messages]
-    for kind, items in columns.items():
-        _fill(turns, kind, items, collage and kind == "image")
+    for kind in _KINDS:
+        _fill(turns, kind, _items(kind, listed.get(kind)), collage and kind == "image")
     media = []
     for part in (part for turn in turns for part in turn["content"] if part["type"] != "text"):
         kind = part["type"]
@@ -79,7 +77,7 @@ def _present(value: Any) -> bool:
 
 def _split(text: str, kinds: Collection[MediaKind]) -> Iterator[Part]:
     start = 0
-    for marker in _MARKER.finditer(text):
+    for marker in MARKER.finditer(text):
         if marker[1] in kinds:
             if marker.start() > start:
                 yield {"type": "text", "text": text[start : marker.start()]}
