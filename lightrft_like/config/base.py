@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
-from lightrft_like.config.secrets import WITH_SECRETS
+from lightrft_like.config.secrets import WITH_SECRETS, hidden
 
 EngineName = Literal["auto", "native", "vllm", "sglang"]
 
@@ -44,4 +44,4 @@ def shareable(settings: Any) -> Any:
     """A tree of settings without those that may hold a password or a token, for what leaves the run's folder."""
     if isinstance(settings, dict):
         return {k: shareable(v) for k, v in settings.items() if str(k).split(".")[-1] not in ("url", "engine_options")}
-    return list(map(shareable, settings)) if isinstance(settings, list) else settings
+    return list(map(shareable, settings)) if isinstance(settings, list) else hidden(settings)

@@ -1,11 +1,15 @@
 """The entries of `rewards`, and the configuration of the reward server."""
 
+import os
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr, model_validator
 
 from lightrft_like.config.base import EngineName, Section, entries
 from lightrft_like.config.data import MediaConfig
+from lightrft_like.config.secrets import Url
+from lightrft_like.errors import UserError
 
 TOKEN_VARIABLE = "LIGHTRFT_REWARD_TOKEN"  # not a setting, since configurations are stored and shared
 TRAINED_INPUT = ("instruction", "chat_template", "media")  # the `data` settings that a reward model keeps
@@ -15,6 +19,14 @@ _SETTINGS = {
     "judge": (*_LOCAL, "mode", "instruction", "scale", "opponents", "max_new_tokens", "engine"),
     "remote": ("url", "dialect", "batch_size", "concurrency", "timeout_seconds", "retries"),
 }
+
+
+def reward_token() -> SecretStr | None:
+    """The token of the reward server and its clients. One that was read from a file often ends in a newline."""
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise UserError(f"{TOKEN_VARIABLE}: a token may hold only printable ASCII characters")
+    return SecretStr(token) if token else None
 
 
 class RewardConfig(Section):
@@ -50,8 +62,8 @@ class RewardConfig(Section):
     """`judge`: limit on its answer."""
     engine: EngineName = "native"
     """`judge`: its sampler."""
-    url: str | None = Field(default=None, pattern="^https?://.")
-    """`remote`: where requests are posted."""
+    url: Url | None = None
+    """`remote`: where requests are posted. Its login and its query are never stored or printed."""
     dialect: Literal["native", "lightrft", "openrlhf"] = "native"
     """`remote`: whose JSON the server speaks."""
     batch_size: PositiveInt | None = None
@@ -61,7 +73,7 @@ class RewardConfig(Section):
     timeout_seconds: PositiveFloat = 300
     """`remote`: for one try."""
     retries: NonNegativeInt = 5
-    """`remote`: further tries, after pauses that double from 1 second up to 30."""
+    """`remote`: further tries, after pauses that double from 1 second up to 30, or as `Retry-After` asks."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -70,6 +82,8 @@ class RewardConfig(Section):
         self.refuse_unused(others, f"on the reward '{self.name}'")
         if own and getattr(self, own[0]) is None:
             raise ValueError(f"{own[0]} is required, as in {{name: {self.name}, {own[0]}: ...}}")
+        if self.url is not None and not re.match("https?://.", self.url.get_secret_value()):
+            raise ValueError("url: it must begin with http:// or https://")
         self.refuse_unused(["scale" if self.mode == "pairwise" else "opponents"], f"in the mode '{self.mode}'")
         if self.scale[0] >= self.scale[1]:
             raise ValueError("scale: give the lowest score, then the highest")
@@ -92,6 +106,8 @@ class ServerConfig(Section):
     """A larger request gets status 413."""
     batch_size: PositiveInt = 64
     """Waiting requests are scored together, until they have this many samples."""
+    stuck_seconds: PositiveFloat = 30
+    """While one batch has taken longer than this, /health answers with status 503."""
 
 
 class ServeConfig(Section):

@@ -1,18 +1,22 @@
-"""Ending a job early: on a signal, all ranks save together; on a failure, all leave and one reports it."""
+"""Ending a job early: on a signal or a failure, all ranks stop together, and one of them reports it."""
 
 import itertools
 import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+T = TypeVar("T")
 _POLL_SECONDS = 0.25
+# How long a rank that has failed waits for the others. If it left them in a model's collective, they never come.
+MEETING_SECONDS = 120.0
 GRACE_SECONDS = 3.0  # for the first rank that failed to report it, before the launcher sees an exit and kills it
 _jobs = itertools.count()
 
@@ -21,12 +25,35 @@ class Abandoned(BaseException):
     """Thrown into work that may be dropped, such as a rollout. No `except Exception` in a reward can swallow it."""
 
 
+class PeerFailed(SystemExit):
+    """Another rank has failed, and will report why."""
+
+
+def in_thread(work: Callable[[], T]) -> Future[T]:
+    """For a collective that may never return, since the other ranks may be unable to join it."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="stopping", daemon=True).start()
+    return outcome
+
+
 class StopRequest:
     def __init__(self) -> None:
         self.signal = 0
         self.listening = False
         self.at_once = False  # the main thread is in work that may be dropped
         self.deferred = False  # weights have changed in this step, so it has to finish before they are saved
+        self.together = False  # all ranks have stopped at the same point, so they can still call collectives
+
+    def request(self) -> None:
+        """As a signal would, this makes every rank drop its sampling and scoring."""
+        self.signal = self.signal or signal.SIGTERM
 
     @contextmanager
     def listen(self) -> Iterator[None]:

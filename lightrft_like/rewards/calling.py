@@ -5,9 +5,12 @@ import functools
 import inspect
 import queue
 import threading
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from typing import Any
+
+from lightrft_like.distributed import watchdog
 
 
 def call_with(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
@@ -16,16 +19,76 @@ def call_with(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any
     return function(**{name: value for name, value in arguments.items() if takes_all or name in parameters})
 
 
-@functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
+def watched_call(name: str, call: Callable[[], Any]) -> Any:
+    """Call a user's function. The log gives its `name` if it gets stuck, also while its result is awaited."""
+    with _watched(name):
+        result = call()
+    return _watched_result(name, result) if inspect.isawaitable(result) else result
+
+
+async def _watched_result(name: str, result: Awaitable[Any]) -> Any:
+    with _watched(name):
+        return await result
+
+
+@contextmanager
+def _watched(name: str) -> Iterator[None]:
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    with watchdog.activity("main call" if on_main_thread else "call", name):
+        try:
+            yield
+        except SystemExit as error:  # it would end the job or a thread, with nothing saved and nothing said
+            raise RuntimeError(repr(error)) from error
+
+
+def _name_of(call: Any) -> str:
+    while isinstance(call, functools.partial):
+        call = call.args[0] if call.func is call_with else call.func
+    return f"the function '{getattr(call, '__qualname__', type(call).__name__)}'"
+
+
+class _EventLoop:
     """One that lasts, since users' clients bind to it; and in a thread, since a notebook runs a loop of its own."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="async-calls", daemon=True).start()
-    return loop
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._running = False
+        self._pending: set[Future[Any]] = set()
+
+    @functools.cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.new_event_loop()
+
+    def submit(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
+        with self._lock:
+            future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+            self._pending.add(future)
+            future.add_done_callback(self._pending.discard)
+            if not self._running:
+                self._thread = threading.Thread(target=self._run, args=[self._thread], name="async-calls", daemon=True)
+                self._thread.start()
+                self._running = True
+        return future
+
+    def _run(self, previous: threading.Thread | None) -> None:
+        if previous:
+            previous.join()
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # asyncio passes these on from any task that a user starts
+                return self._loop.run_forever()
+
+    def pause(self) -> None:
+        """End the thread, unless it has work. The next call starts another, for the same loop."""
+        with self._lock:
+            if self._thread and self._running and all(future.done() for future in self._pending.copy()):
+                self._running = False
+                self._loop.call_soon_threadsafe(self._loop.stop)
+                self._thread.join(timeout=1)  # a function that was left behind may block it
 
 
-def in_background(coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
-    return asyncio.run_coroutine_threadsafe(coroutine, _loop())
+_event_loop = _EventLoop()
+in_background, pause_event_loop = _event_loop.submit, _event_loop.pause
 
 
 def awaited(results: list[Any], lenient: bool = False) -> list[Any]:
@@ -35,7 +98,13 @@ def awaited(results: list[Any], lenient: bool = False) -> list[Any]:
         pending = (r if inspect.isawaitable(r) else asyncio.sleep(0, r) for r in results)
         return await asyncio.gather(*pending, return_exceptions=lenient)
 
-    return in_background(gather()).result() if any(map(inspect.isawaitable, results)) else results
+    if not any(map(inspect.isawaitable, results)):
+        return results
+    future = in_background(gather())
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # if a signal has ended the wait
 
 
 class Overdue(Exception):
@@ -54,7 +123,7 @@ class Worker:
         for call, future in iter(self._calls.get, None):
             try:
                 future.set_result(call())
-            except BaseException as error:  # a tool may run code that calls sys.exit
+            except BaseException as error:  # a tool may run code that raises anything
                 usable = isinstance(error, Exception) and not isinstance(error, StopIteration)
                 future.set_exception(error if usable else RuntimeError(repr(error)))
 
@@ -64,12 +133,12 @@ class Worker:
     async def within(self, seconds: float, call: Callable[[], Any]) -> Any:
         started: Future[Any] = Future()
         started.set_running_or_notify_cancel()
-        self._calls.put((call, started))
+        self._calls.put((functools.partial(watched_call, _name_of(call), call), started))
         try:
             async with asyncio.timeout(seconds) as clock:
                 result = await asyncio.wrap_future(started)
                 return await result if inspect.isawaitable(result) else result
-        except (SystemExit, KeyboardInterrupt) as error:  # these would end the loop that all calls share
+        except KeyboardInterrupt as error:  # it would end the loop that all calls share
             raise RuntimeError(repr(error)) from None
         except TimeoutError:
             if clock.expired():

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from lightrft_like.config import RewardConfig
 from lightrft_like.config.importing import import_function, is_import_path, name_of
+from lightrft_like.config.secrets import revealed
 from lightrft_like.errors import UserError, suggestion
 from lightrft_like.rewards import grading, maths, rules
 
@@ -69,6 +70,7 @@ def resolve(entries: RewardLike | Sequence[RewardLike], required: bool = True) -
             problem = error.errors()[0]
             cause = f"{problem['loc'][0]}: {problem['msg']}" if problem["loc"] else problem["ctx"]["error"]
             raise UserError(f"rewards.{len(named)}.{cause}") from None
+        revealed(config.url, f"rewards.{len(named)}.url")  # refuses a stored, masked one before any model is loaded
         label = config.label or config.name.rpartition(":")[2].strip("<>")
         while label in named:
             label = f"{label}_{len(named) + 1}"

@@ -1,23 +1,25 @@
 """The `remote` reward: a client for `serve-reward`, and for servers written for LightRFT or OpenRLHF."""
 
-import logging
-import os
-import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
-from lightrft_like.config.rewards import TOKEN_VARIABLE
 from lightrft_like.data.types import Example, Group, RowError
-from lightrft_like.errors import TrainingError, first_line, import_extra
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.rewards.base import GroupReward, Log
+from lightrft_like.rewards.http import JsonClient, TooLarge
 from lightrft_like.rewards.protocol import write_legacy, write_native
 
-log = logging.getLogger(__name__)
 _CARRIED = {"native": {"image", "video", "audio"}, "lightrft": {"image"}, "openrlhf": set()}
-_LONGEST_PAUSE = 30
+
+
+@dataclass(frozen=True)
+class _Answer:
+    scores: list[float | None]
+    logged: dict[str, Any]
 
 
 class RemoteReward(GroupReward):
@@ -26,22 +28,16 @@ class RemoteReward(GroupReward):
             raise RowError(f"the dialect '{self.config.dialect}' cannot carry its {kind} to the reward server")
 
     def score(self, groups: Sequence[Group], log: Log) -> list[float | None]:
-        self._httpx = import_extra("httpx", "the reward 'remote'", "serve")
-        headers = {"Authorization": f"Bearer {token}"} if (token := os.environ.get(TOKEN_VARIABLE)) else {}
-        pool, given_up = ThreadPoolExecutor(self.config.concurrency), threading.Event()
-        # A proxy from the environment is meant for downloads, and would get the samples and the token.
-        with self._httpx.Client(headers=headers, timeout=self.config.timeout_seconds, trust_env=False) as client:
-            try:
-                answers = list(pool.map(lambda batch: self._post(client, batch, given_up), self._batches(groups)))
-            finally:
-                given_up.set()
-                pool.shutdown(wait=False, cancel_futures=True)
-        for _, logged in answers:
-            for name, values in logged.items():
+        # Unlike an executor's, these threads do not keep a stopped job alive while a server hangs.
+        with closing(JsonClient(self.config)) as client, ThreadPool(self.config.concurrency) as pool:
+            parts = pool.imap(partial(self._post, client), self._batches(groups))
+            answers = [answer for part in parts for answer in part]
+        for answer in answers:
+            for name, values in answer.logged.items():
                 for value in values if isinstance(values, list) else [values]:
                     if isinstance(value, int | float):
                         log(name, value)
-        return [score for scores, _ in answers for score in scores]
+        return [score for answer in answers for score in answer.scores]
 
     def _batches(self, groups: Sequence[Group]) -> Iterator[list[Group]]:
         size, batch = self.config.batch_size or (1 if self.config.dialect == "openrlhf" else 32), list[Group]()
@@ -54,42 +50,23 @@ class RemoteReward(GroupReward):
             batch.append(group)
         yield batch
 
-    def _post(self, client: Any, batch: list[Group], given_up: threading.Event) -> tuple[list[Any], dict[str, Any]]:
-        config, cause = self.config, ""
-        if config.dialect == "native":
+    def _post(self, client: JsonClient, batch: list[Group]) -> list[_Answer]:
+        if self.config.dialect == "native":
             body = write_native(batch, self.media)
         else:
-            body = write_legacy(batch, config.dialect, self.media, self.tokenizer)
-        for attempt in range(config.retries + 1):
-            if attempt:
-                log.warning("The reward server at %s failed (%s); trying again.", config.url, cause)
-                if given_up.wait(min(2 ** (attempt - 1), _LONGEST_PAUSE)):
-                    break
-            try:
-                response = client.post(config.url, json=body)
-            except self._httpx.TransportError as error:
-                cause = f"{type(error).__name__}: {first_line(error)}"
-                continue
-            if response.status_code == 200:
-                return self._read(response, len(rollouts_of(batch)))
-            if response.status_code == 413 and len(batch) > 1:
-                first, second = (
-                    self._post(client, half, given_up) for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :])
-                )
-                return first[0] + second[0], first[1]
-            cause = f"status {response.status_code}: {response.text[:300]!r}"
-            if response.status_code < 500 and response.status_code not in (408, 429):
-                break
-        raise TrainingError(f"the reward server at {config.url} failed ({cause}); once it is back, the run resumes")
-
-    def _read(self, response: Any, count: int) -> tuple[list[Any], dict[str, Any]]:
+            body = write_legacy(batch, self.config.dialect, self.media, self.tokenizer)
+        count = len(rollouts_of(batch))
         try:
-            answer = response.json()
-            scores = answer["rewards"] if isinstance(answer["rewards"], list) else [answer["rewards"]]
-            if len(scores) == count:
-                return [None if score is None else float(score) for score in scores], dict(
-                    answer.get("extra_logs") or {}
-                )
-        except (ValueError, KeyError, TypeError):
-            pass
-        raise TrainingError(f"the reward server at {self.config.url} sent no {count} rewards: {response.text[:300]!r}")
+            return [client.post(body, partial(_read, count), wanted=f"{count} rewards")]
+        except TooLarge:
+            if len(batch) == 1:
+                raise
+        middle = len(batch) // 2
+        return self._post(client, batch[:middle]) + self._post(client, batch[middle:])
+
+
+def _read(count: int, reply: Any) -> _Answer:
+    scores = reply["rewards"] if isinstance(reply["rewards"], list) else [reply["rewards"]]
+    if len(scores) != count:
+        raise ValueError(f"{len(scores)} rewards for {count} samples")
+    return _Answer([None if score is None else float(score) for score in scores], dict(reply.get("extra_logs") or {}))

@@ -16,7 +16,7 @@ from lightrft_like.data.types import Example, Group, Rollout, RowError
 from lightrft_like.distributed import World
 from lightrft_like.errors import UserError
 from lightrft_like.rewards.base import GroupReward, reply_of
-from lightrft_like.rewards.calling import awaited, call_with
+from lightrft_like.rewards.calling import awaited, call_with, watched_call
 from lightrft_like.rewards.loading import BUILT_IN, Reward
 
 _SUPPLIED = {
@@ -94,12 +94,13 @@ class Scorer:
             "log_metric": lambda name, value: metrics[name].append(float(value)),
             "log_extra": log_extra,
         }
-        results = [
-            reward.function.score(groups, partial(_prefixed, metrics, reward.label))
-            if isinstance(reward.function, GroupReward)
-            else call_with(reward.function, self._arguments(pairs) | supplied)
-            for reward in self.rewards
-        ]
+        results = []
+        for reward in self.rewards:
+            if isinstance(reward.function, GroupReward):
+                call = partial(reward.function.score, groups, partial(_prefixed, metrics, reward.label))
+            else:
+                call = partial(call_with, reward.function, self._arguments(pairs) | supplied)
+            results.append(watched_call(f"the reward '{reward.label}'", call))
         for _, rollout in pairs:
             rollout.reward = rollout.environment_reward
             if self.with_environment:

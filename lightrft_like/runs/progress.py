@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -25,30 +25,33 @@ class _Handler(logging.Handler):
 def messages_shown(shown: bool) -> Iterator[None]:
     logger = logging.getLogger("lightrft_like")
     # A program that has set up logging gets the messages there.
-    handler = _Handler() if shown and not logging.getLogger().handlers else logging.NullHandler()
-    logger.setLevel(logging.INFO if shown else logging.ERROR)
-    logger.addHandler(handler)
-    transformers.logging.disable_progress_bar()
-    try:
+    handler = logging.NullHandler() if logging.getLogger().handlers else _Handler()
+    with ExitStack() as cleanup:
+        cleanup.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.INFO if shown else logging.ERROR)
+        cleanup.callback(logger.removeHandler, handler)
+        logger.addHandler(handler)
+        if transformers.logging.is_progress_bar_enabled():
+            cleanup.callback(transformers.logging.enable_progress_bar)
+            transformers.logging.disable_progress_bar()
         yield
-    finally:
-        logger.removeHandler(handler)
 
 
 class Display:
     def __init__(self, step: int, last_step: int, shown: bool) -> None:
-        self.last_step, self.shown = last_step, shown
+        self.shown = shown
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
         self.bar = Progress(*columns, console=_console, transient=True, disable=not (shown and _console.is_terminal))
         self._task = self.bar.add_task("", total=last_step, completed=step)
         self._seconds: deque[float] = deque(maxlen=20)
 
-    def show(self, record: Mapping[str, Any]) -> None:
+    def show(self, record: Mapping[str, Any], last_step: int) -> None:
+        """`last_step` may change in a run whose steps use a varying number of rows."""
         parts = [f"{name} {record[name]:.4g}" for name in _SHOWN if record.get(name) is not None]
         if "step_seconds" in record:
             self._seconds.append(record["step_seconds"])
-            left = (self.last_step - record["step"]) * sum(self._seconds) / len(self._seconds)
+            left = (last_step - record["step"]) * sum(self._seconds) / len(self._seconds)
             parts += [f"{record['tokens_per_second']:.0f} tokens/s", f"{timedelta(seconds=round(left))} left"]
-        self.bar.update(self._task, completed=record["step"], description="  ".join(parts))
+        self.bar.update(self._task, total=last_step, completed=record["step"], description="  ".join(parts))
         if self.shown:
-            _console.print(f"step {record['step']}/{self.last_step}  {'  '.join(parts)}")
+            _console.print(f"step {record['step']}/{last_step}  {'  '.join(parts)}")

@@ -5,21 +5,22 @@ import hmac
 import ipaddress
 import json
 import logging
-import os
+import math
 import queue
 import socket
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import SecretStr, ValidationError
 
-from lightrft_like.config import ServeConfig
-from lightrft_like.config.rewards import TOKEN_VARIABLE
+from lightrft_like.config import ServeConfig, ServerConfig
+from lightrft_like.config.rewards import TOKEN_VARIABLE, reward_token
 from lightrft_like.data.types import Group, RowError
-from lightrft_like.distributed import World
+from lightrft_like.distributed import World, watchdog
 from lightrft_like.errors import UserError, import_extra
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.rewards.base import GroupReward
@@ -30,6 +31,7 @@ from lightrft_like.runs.progress import messages_shown
 
 log = logging.getLogger(__name__)
 _MAX_PENDING = 256  # requests in memory; more get status 503, and clients try again
+_SHUTDOWN_SECONDS = 10  # after a signal, for the requests that are under way
 Job = tuple[list[Group], Future[dict[str, Any]]]
 
 
@@ -38,6 +40,7 @@ class Batcher:
 
     def __init__(self, scorer: Scorer, size: int) -> None:
         self.scorer, self.size, self.waiting = scorer, size, queue.SimpleQueue[Job]()
+        self._busy_since: float | None = None
         threading.Thread(target=self._run, name="scoring", daemon=True).start()
 
     def submit(self, groups: list[Group]) -> Future[dict[str, Any]]:
@@ -48,6 +51,11 @@ class Batcher:
         self.waiting.put((groups, future))
         return future
 
+    def busy_seconds(self) -> float:
+        """How long the current batch has taken. No other starts beside it, since a reward need not be thread-safe."""
+        since = self._busy_since
+        return 0.0 if since is None else time.monotonic() - since
+
     def _run(self) -> None:
         while True:
             jobs = [self.waiting.get()]
@@ -56,20 +64,37 @@ class Batcher:
             self._answer([job for job in jobs if job[1].set_running_or_notify_cancel()])
 
     def _answer(self, jobs: list[Job]) -> None:
-        everyone = [group for groups, _ in jobs for group in groups]
-        self.scorer.columns = {name for group in everyone if group.example for name in group.example.columns}
+        self._busy_since = time.monotonic()
         try:
-            logged = self.scorer.score(everyone, 0, 0)
-        except Exception as error:
-            for job in jobs:  # one bad request must not fail those that came with it
-                self._answer([job]) if len(jobs) > 1 else job[1].set_exception(error)
-            return
-        means = {name: sum(values) / len(values) for name, values in logged.items()}
-        for groups, future in jobs:
-            rollouts = rollouts_of(groups)
-            rewards = [rollout.reward for rollout in rollouts]
-            parts = {label: [r.rewards[label] for r in rollouts] for label in rollouts[0].rewards}
-            future.set_result({"rewards": rewards, "scores": rewards, "extra_logs": means | parts})
+            answers = self._score([groups for groups, _ in jobs])
+        except BaseException as error:  # whatever a reward raises, this thread goes on
+            if len(jobs) == 1:
+                awaitable = isinstance(error, Exception) and not isinstance(error, StopIteration)
+                jobs[0][1].set_exception(error if awaitable else RuntimeError(repr(error)))
+            else:
+                for job in jobs:  # one bad request must not fail those that came with it
+                    self._answer([job])
+        else:
+            for (_, future), answer in zip(jobs, answers, strict=True):
+                future.set_result(answer)
+        self._busy_since = None
+
+    def _score(self, requests: list[list[Group]]) -> list[dict[str, Any]]:
+        everyone = [group for groups in requests for group in groups]
+        self.scorer.columns = {name for group in everyone if group.example for name in group.example.columns}
+        logged = self.scorer.score(everyone, 0, 0)
+        means = {name: _finite(sum(values) / len(values)) for name, values in logged.items()}
+        answers = []
+        for rollouts in map(rollouts_of, requests):
+            rewards = [_finite(rollout.reward) for rollout in rollouts]
+            parts = {label: [_finite(r.rewards[label]) for r in rollouts] for label in rollouts[0].rewards}
+            answers.append({"rewards": rewards, "scores": rewards, "extra_logs": means | parts})
+        return answers
+
+
+def _finite(value: float | None) -> float | None:
+    """JSON has no NaN and no infinity."""
+    return value if value is not None and math.isfinite(value) else None
 
 
 def _is_loopback(host: str) -> bool:
@@ -80,13 +105,20 @@ def _is_loopback(host: str) -> bool:
 
 
 class Service:
-    def __init__(self, batcher: Batcher, max_bytes: int, token: str | None) -> None:
+    def __init__(self, batcher: Batcher, config: ServerConfig, token: SecretStr | None) -> None:
         self.fastapi = import_extra("fastapi", "serve-reward", "serve")
-        self.batcher, self.max_bytes, self.token, self.pending = batcher, max_bytes, token, 0
+        self.batcher, self.config, self.token, self.pending = batcher, config, token, 0
+        self.max_bytes = int(config.max_request_megabytes * 2**20)
         self.app = self.fastapi.FastAPI(openapi_url=None)
         for path in ("/", "/get_reward"):
             self.app.add_route(path, self._score, ["POST"])
-        self.app.add_route("/health", lambda _: self.fastapi.responses.JSONResponse({"ready": True}))
+        self.app.add_route("/health", self._health)
+
+    async def _health(self, _: Any) -> Any:
+        respond, seconds = self.fastapi.responses.JSONResponse, self.batcher.busy_seconds()
+        if seconds > self.config.stuck_seconds:
+            return respond({"ready": False, "reason": f"a reward has not returned for {seconds:.0f} seconds"}, 503)
+        return respond({"ready": True})
 
     async def _score(self, request: Any) -> Any:
         refuse = self.fastapi.HTTPException
@@ -107,7 +139,8 @@ class Service:
     def _admit(self, request: Any) -> None:
         refuse, headers = self.fastapi.HTTPException, request.headers
         if self.token:
-            if not hmac.compare_digest(headers.get("authorization", "").encode(), f"Bearer {self.token}".encode()):
+            expected = f"Bearer {self.token.get_secret_value()}"
+            if not hmac.compare_digest(headers.get("authorization", "").encode(), expected.encode()):
                 raise refuse(401, f"send the token that the server has in {TOKEN_VARIABLE}")
         elif not _is_loopback(request.url.hostname or ""):  # a web page could reach it under a name of its own
             raise refuse(403, "without a token, the server answers only to a loopback address")
@@ -137,7 +170,7 @@ def _parsed(body: bytes) -> list[Group]:
 
 
 def serve(config: ServeConfig, rewards: Sequence[Reward]) -> None:
-    server, token = config.server, os.environ.get(TOKEN_VARIABLE)
+    server, token = config.server, reward_token()
     if not (token or _is_loopback(server.host)):
         raise UserError(
             f"server.host: '{server.host}' is open to others; set {TOKEN_VARIABLE} here and for the clients"
@@ -149,11 +182,16 @@ def serve(config: ServeConfig, rewards: Sequence[Reward]) -> None:
         )
     except OSError as error:
         raise UserError(f"server: cannot listen on {server.host}, port {server.port}: {error.strerror}") from None
-    with listener, messages_shown(True), closing(Scorer(rewards)) as scorer:
+    with listener, messages_shown(True), watchdog.running(rank=0), closing(Scorer(rewards)) as scorer:
         for reward in scorer.rewards:
             if isinstance(reward.function, GroupReward):
                 reward.function.rests = False
         scorer.load(World.single(), config.media)
-        service = Service(Batcher(scorer, server.batch_size), int(server.max_request_megabytes * 2**20), token)
+        service = Service(Batcher(scorer, server.batch_size), server, token)
         log.info("Serving at http://%s:%d/", server.host, listener.getsockname()[1])
-        uvicorn.Server(uvicorn.Config(service.app, log_level="warning")).run([listener])
+        # uvloop would take over the descriptor through which the watchdog sees signals.
+        settings = uvicorn.Config(
+            service.app, log_level="warning", loop="asyncio", timeout_graceful_shutdown=_SHUTDOWN_SECONDS
+        )
+        with watchdog.activity("wait", "requests"):
+            uvicorn.Server(settings).run([listener])

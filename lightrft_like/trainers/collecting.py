@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from functools import partial
 from statistics import fmean
 from typing import Any
 
 from lightrft_like.data.feed import Feed, batches_of
 from lightrft_like.data.types import Group, Prompt
+from lightrft_like.distributed import stopping
+from lightrft_like.distributed.stopping import in_thread
 from lightrft_like.engines.choice import make_engine
 from lightrft_like.errors import Exhausted
 from lightrft_like.experience.dealer import Dealer
@@ -57,9 +60,21 @@ class Collector:
     def _scored(self, groups: list[Group], sample: Callable[[list[Group]], None], step: int) -> Logged:
         job = self.job
         with job.phase("sample"), self.engine.awake(self.actor):
-            job.world.unless_stopped(partial(sample, groups), self.engine.alone)
+            job.world.unless_stopped(partial(self._sample, sample, groups), self.engine.alone)
         with job.phase("reward"):
             return job.world.unless_stopped(lambda: self.scorer.score(groups, step, job.last_step))
+
+    def _sample(self, sample: Callable[[list[Group]], None], groups: list[Group]) -> None:
+        """Ranks that share an engine wait for each other in `collect`, so one that fails has to tell them there."""
+        if self.engine.alone:
+            return sample(groups)
+        try:
+            sample(groups)
+        except Exception:
+            self.job.world.stop.request()
+            wait([in_thread(self.engine.collect)], stopping.MEETING_SECONDS)  # it raises Abandoned on all of them
+            raise
+        self.engine.collect()  # meets a rank that has failed after its last sample
 
     def collect(
         self, step: int, feed: Feed, chance: Callable[[int], float] | None
@@ -77,7 +92,7 @@ class Collector:
                 group.slot += first_slot
             first_slot += count
             logged += job.world.gather(self._scored(own, partial(self.maker.sample, step=step), step))
-            if job.config.run.save_trajectories:
+            if trajectories.are_kept(job, step):
                 lines += trajectories.lines(step, own, job.pretrained.tokenizer)
             sampled += self.dealer.share(own)
             useful = [group for group in sampled if summaries.group_differs(group) or not algorithm.dynamic_sampling]

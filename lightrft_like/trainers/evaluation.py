@@ -27,9 +27,9 @@ from lightrft_like.runs.folder import Record
 from lightrft_like.runs.progress import messages_shown
 from lightrft_like.strategies import make_strategy
 from lightrft_like.trainers.evaluators import Answers, Evaluator, Scores, Verdicts
-from lightrft_like.trainers.heap import keep_freed_memory
 from lightrft_like.trainers.job import Job
 from lightrft_like.trainers.plans import Plan
+from lightrft_like.trainers.process_state import process_restored
 from lightrft_like.trainers.setup import prompt_limit
 
 log = logging.getLogger(__name__)
@@ -46,8 +46,7 @@ class Evaluation:
 
 
 def evaluate(inference: Inference, plan: Plan, data: Any) -> Evaluation:
-    keep_freed_memory()
-    with join(plan.config.strategy.timeout_minutes) as world, messages_shown(world.is_main):
+    with join(plan.config.strategy.timeout_minutes) as world, messages_shown(world.is_main), process_restored():
         for warning in inference.warnings:
             log.warning("%s", warning)
         log.info("Evaluating %s.", plan.config.model.path)

@@ -16,7 +16,7 @@ from lightrft_like.data.feed import Feed
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.survey import Survey
 from lightrft_like.data.types import Example
-from lightrft_like.distributed import World
+from lightrft_like.distributed import World, watchdog
 from lightrft_like.errors import TrainingError
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.runs.folder import Record
@@ -52,7 +52,8 @@ class Job:
     def phase(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
         try:
-            yield
+            with watchdog.activity("phase", f"the {name} phase"):
+                yield
         except (MemoryError, RuntimeError) as error:
             if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
                 raise TrainingError(

@@ -8,23 +8,24 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from lightrft_like.data.dataset import InvalidRow
 from lightrft_like.data.feed import Feed
 from lightrft_like.data.survey import survey
-from lightrft_like.errors import Exhausted, Interrupted, TrainingError
+from lightrft_like.distributed.stopping import PeerFailed
+from lightrft_like.errors import Interrupted, TrainingError, first_line
 from lightrft_like.runs.folder import Record, RunFolder
 from lightrft_like.runs.monitor import Monitor
 from lightrft_like.runs.progress import Display
 from lightrft_like.runs.trajectories import TrajectoryWriter
 from lightrft_like.trainers.checkpointing import Checkpointing
 from lightrft_like.trainers.job import Trainer
+from lightrft_like.trainers.plans import Plan
 
 log = logging.getLogger(__name__)
 _MAX_SKIPPED_STEPS = 3
 
 
 class Loop:
-    def __init__(self, trainer: Trainer, folder: RunFolder) -> None:
+    def __init__(self, trainer: Trainer, folder: RunFolder, plan: Plan) -> None:
         self.trainer, self.folder, self.job = trainer, folder, trainer.job
         job, config = self.job, self.job.config
         self.settings, self.world = config.run, job.world
@@ -47,8 +48,10 @@ class Loop:
             "unlogged": {"step": 0} if self.eval_rows else None,  # metrics that wait for their evaluation
             "trainer": copy.deepcopy(trainer.state),
         }
-        self.checkpointing = Checkpointing(trainer, folder, surveys, self.state)
+        self.checkpointing = Checkpointing(trainer, folder, surveys, self.state, plan)
         self.trajectories = TrajectoryWriter(folder.trajectories, config.run, job.world)
+        self._unwritten: list[Record] | None = None  # this rank's trajectories of the last step, until they are written
+        self._saving = False
 
     def run(self) -> None:
         self.checkpointing.start()
@@ -68,24 +71,45 @@ class Loop:
                 while state["step"] < job.last_step:
                     self._step()
                     self._conclude(display)
-            except (Interrupted, InvalidRow, Exhausted):  # all ranks raise these together, with no update half made
                 self._save()
-                log.warning("Stopped after step %d. The same command resumes from there.", state["step"])
+            except (Exception, Interrupted, PeerFailed) as error:
+                self._save_after(error)
                 raise
-        self._save()
+
+    def _save_after(self, error: BaseException) -> None:
+        """Save the last whole step, unless some rank's weights have moved on from it."""
+        world, step = self.world, self.state["step"]
+        failed_here = not isinstance(error, PeerFailed)
+        if failed_here and (self._saving or world.stop.deferred):
+            return
+        if not world.stop_together(error, patient=step > 0):
+            return
+        if set(world.gather((step, world.stop.deferred))) != {(step, False)}:
+            return
+        try:
+            self._write_trajectories()
+            self.trajectories.flush()
+        except (Exception, PeerFailed) as second:  # the weights matter more
+            log.warning("The trajectories of step %d may be missing.", step)
+            if not world.stop_together(second):
+                return
+        try:
+            self.checkpointing.save()
+        except Exception as second:
+            if isinstance(error, Interrupted):
+                raise
+            log.error("Step %d could not be saved: %s", step, first_line(second))  # `error` is the one to raise
+            return
+        world.stop.together = True
+        if step:
+            log.warning("Stopped after step %d. The same command resumes from there.", step)
 
     def _step(self) -> None:
         job, state, step, start = self.job, self.state, self.state["step"] + 1, time.perf_counter()
         job.seconds = {}
-        try:
-            record, trajectories = self.trainer.step(step, self.feed)
-        except Exception:
-            if self.world.size == 1 and not self.world.stop.deferred:  # with more ranks, they could not agree to save
-                self._save()
-            raise
+        record, trajectories = self.trainer.step(step, self.feed)
         if average := self.trainer.averages.get("ema"):
             average.update()
-        self.trajectories.add(step, trajectories)
         finite = math.isfinite(record.get("grad_norm", 0.0) + record.get("critic_grad_norm", 0.0))
         state["skipped_steps"] = 0 if finite else state["skipped_steps"] + 1
         if state["skipped_steps"] >= _MAX_SKIPPED_STEPS:
@@ -99,7 +123,14 @@ class Loop:
         speed = {"step_seconds": seconds, "tokens_per_second": record["completion_tokens"] / seconds, **job.seconds}
         record = {"step": step, **record, "dropped_rows": state["dropped_rows"], **speed}
         state.update(step=step, position=self.feed.position, unlogged=record, trainer=copy.deepcopy(self.trainer.state))
+        self._unwritten = trajectories
         self.world.stop.deferred = False
+        self._write_trajectories()
+
+    def _write_trajectories(self) -> None:
+        if self._unwritten is not None:
+            self.trajectories.add(self.state["step"], self._unwritten)
+            self._unwritten = None
 
     def _conclude(self, display: Display) -> None:
         """Evaluate, log and save the last step, as far as each is due."""
@@ -116,8 +147,9 @@ class Loop:
             )
             if improved:
                 self.state["best"] = {"step": step, "score": score}
+        record = self.checkpointing.marked(record)
         self.world.on_main(lambda: self.folder.add_metrics(record))
-        display.show(record)
+        display.show(record, self.job.last_step)
         self.state["unlogged"] = None
         self.monitor.add(record)
         if improved or self._due(self.settings.save_every):
@@ -128,4 +160,6 @@ class Loop:
 
     def _save(self) -> None:
         self.trajectories.flush()
+        self._saving = True  # a save that fails is not tried again
         self.checkpointing.save()
+        self._saving = False

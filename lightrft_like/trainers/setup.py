@@ -19,10 +19,10 @@ from lightrft_like.models.loading import empty_model
 from lightrft_like.runs.folder import Record, RunFolder, read_records
 from lightrft_like.runs.progress import messages_shown
 from lightrft_like.strategies import Footprint, make_strategy
-from lightrft_like.trainers.heap import keep_freed_memory
 from lightrft_like.trainers.job import Job
 from lightrft_like.trainers.loop import Loop
 from lightrft_like.trainers.plans import Plan
+from lightrft_like.trainers.process_state import process_restored
 
 _TASKS: dict[str, Task] = {
     "train": "prompts",
@@ -44,13 +44,12 @@ class Result:
 def run(plan: Plan, data: Any, eval_data: Any) -> Result:
     config = plan.config
     folder = RunFolder(Path(config.run.output_dir).expanduser())
-    keep_freed_memory()
-    with join(config.strategy.timeout_minutes) as world, messages_shown(world.is_main):
+    with join(config.strategy.timeout_minutes) as world, messages_shown(world.is_main), process_restored():
         try:
             world.on_main(lambda: folder.claim(config))
             folder.check_shared(world)
             with closing(plan.trainer(make_job(config, plan.command, world, data, eval_data))) as trainer:
-                Loop(trainer, folder).run()
+                Loop(trainer, folder, plan).run()
             return Result(folder.path, folder.model, world.on_main(lambda: read_records(folder.metrics)))
         finally:
             folder.release()

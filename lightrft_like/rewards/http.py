@@ -1,0 +1,111 @@
+"""Posting JSON to a reward server: credentials, retries, and messages that hold no secret."""
+
+import base64
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any, TypeVar
+
+from lightrft_like.config import RewardConfig
+from lightrft_like.config.rewards import reward_token
+from lightrft_like.config.secrets import revealed
+from lightrft_like.errors import MASK, TrainingError, UserError, first_line, import_extra
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+_LONGEST_PAUSE, _LONGEST_RETRY_AFTER = 30, 600  # seconds
+_QUOTED_CHARACTERS = 300  # of a reply, in a message
+_SHORTEST_SECRET = 4  # masking a value such as the 1 of `?v=1` wherever it occurs would garble a reply
+
+
+class TooLarge(TrainingError):
+    """The server refused the request for its size."""
+
+
+class JsonClient:
+    """It uses httpx's transport, not its Client. That one logs every URL with its query, and it honours SSL_CERT_FILE
+    only together with the environment's proxies, which are meant for downloads and would get the samples."""
+
+    def __init__(self, config: RewardConfig) -> None:
+        self.config, self._httpx = config, import_extra("httpx", "the reward 'remote'", "serve")
+        try:
+            self._url = self._httpx.URL(revealed(config.url, "rewards.url").strip())
+        except self._httpx.InvalidURL:  # its message may quote a part of the password
+            raise UserError(f"rewards: {config.url} is no valid URL; percent-encode a password's symbols") from None
+        self._headers = {"User-Agent": "lightrft-like"}
+        self._secrets = [self._url.password, self._url.query.decode(), *self._url.params.values()]
+        if self._url.userinfo:
+            self._authorise("Basic", base64.b64encode(f"{self._url.username}:{self._url.password}".encode()).decode())
+        elif token := reward_token():
+            self._authorise("Bearer", token.get_secret_value())
+        self._transport = self._httpx.HTTPTransport(verify=self._url.scheme == "https")
+        self._closed = threading.Event()
+
+    def _authorise(self, scheme: str, credentials: str) -> None:
+        self._headers["Authorization"] = f"{scheme} {credentials}"
+        self._secrets.append(credentials)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._transport.close()
+
+    def post(self, body: Any, read: Callable[[Any], T], wanted: str) -> T:
+        """What `read` makes of the reply. If that raises, the reply lacks what is `wanted`, and is asked for again."""
+        for attempt in range(self.config.retries + 1):
+            pause = min(2**attempt, _LONGEST_PAUSE)
+            try:
+                response = self._send(body)
+            except self._httpx.RequestError as error:
+                cause = f"{type(error).__name__}: {self._masked(first_line(error))}"
+            else:
+                try:
+                    if response.is_success:
+                        return read(response.json())
+                    cause = f"status {response.status_code}: {self._quoted(response)}"
+                except (ValueError, KeyError, TypeError):
+                    cause = f"it sent no {wanted}: {self._quoted(response)}"
+                if response.status_code == 413:
+                    raise TooLarge(self._failure(cause))
+                if not (response.is_success or response.is_server_error or response.status_code in (408, 429)):
+                    break
+                pause = max(pause, min(retry_after(response.headers.get("retry-after", "")), _LONGEST_RETRY_AFTER))
+            if attempt == self.config.retries or self._closed.is_set():
+                break
+            log.warning("The reward server at %s failed (%s); trying again in %.0f s.", self.config.url, cause, pause)
+            if self._closed.wait(pause):
+                break
+        raise TrainingError(f"{self._failure(cause)}; once it is back, the run resumes")
+
+    def _send(self, body: Any) -> Any:
+        timeout = self._httpx.Timeout(self.config.timeout_seconds).as_dict()
+        request = self._httpx.Request(
+            "POST", self._url, headers=self._headers, json=body, extensions={"timeout": timeout}
+        )
+        with closing(self._transport.handle_request(request)) as response:
+            response.read()
+        return response
+
+    def _failure(self, cause: str) -> str:
+        return f"the reward server at {self.config.url} failed ({cause})"
+
+    def _quoted(self, response: Any) -> str:
+        return repr(self._masked(response.text)[:_QUOTED_CHARACTERS])
+
+    def _masked(self, text: str) -> str:
+        """An error page often repeats the request."""
+        for secret in sorted(self._secrets, key=len, reverse=True):
+            if len(secret) >= _SHORTEST_SECRET:
+                text = text.replace(secret, MASK)
+        return text
+
+
+def retry_after(header: str) -> float:
+    """The seconds that a Retry-After header asks for, as a number or as a date; 0 if it is neither."""
+    try:
+        return max(0.0, float(header))
+    except ValueError:
+        date = parsedate_tz(header)
+        return max(0.0, mktime_tz(date) - time.time()) if date else 0.0
