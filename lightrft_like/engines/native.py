@@ -20,6 +20,7 @@ from lightrft_like.engines.scheduler import Scheduler, bytes_per_token, plan_cap
 from lightrft_like.engines.stock import generate_seq2seq, generate_stock
 from lightrft_like.models.actor import Actor
 from lightrft_like.models.hooks import forward_replaced
+from lightrft_like.models.lora import base_layer
 from lightrft_like.strategies import Runner, Strategy
 from lightrft_like.strategies.placement import memory_of
 
@@ -53,9 +54,10 @@ class NativeEngine(Engine):
             # One autocast block for the whole rollout, within which each weight is cast only once.
             stack.enter_context(self.strategy.autocast())
             head, dtype = whole.backbone.model.get_output_embeddings(), self.strategy.dtype
-            if head.weight.dtype != dtype and not head.weight.requires_grad:  # autocast keeps no cast of such a weight
-                projection = partial(torch.nn.functional.linear, weight=head.weight.to(dtype), bias=head.bias)
-                stack.enter_context(forward_replaced(head, projection))
+            table = base_layer(head) if hasattr(head, "lora_A") else head  # an adapter's own part must still run
+            if table.weight.dtype != dtype and not table.weight.requires_grad:  # autocast keeps no cast of it
+                projection = partial(torch.nn.functional.linear, weight=table.weight.to(dtype), bias=table.bias)
+                stack.enter_context(forward_replaced(table, projection))
             if self._packing_pays():
                 modules = [*whole.backbone.decoder.modules(), head]
                 stack.enter_context(packed_projections(list(dict.fromkeys(modules))))

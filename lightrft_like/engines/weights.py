@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from lightrft_like.errors import UserError
 from lightrft_like.models.hooks import attribute_set
+from lightrft_like.models.lora import adapted_tied_layers
 from lightrft_like.strategies import Runner
 
 Named = tuple[str, Tensor]
@@ -24,6 +26,11 @@ def stream_weights(model: Runner) -> Iterator[Named]:
     """All ranks go through it together. Adapters are merged into copies, so the trainer's base never changes."""
     module, dtype = model.module, model.strategy.dtype
     stock = module.backbone.model
+    if adapted_tied_layers(stock):
+        raise UserError(
+            "rollout.engine: this engine ties the model's input and output embeddings, so it cannot sample with an "
+            "adapter on one of them; use `native`"
+        )
     prefix = "thinker." if stock.config.model_type.endswith("_thinker") else ""
     # Only rank 0 has read a checkpoint. Without its record of that, all ranks take the architecture's usual names.
     stock._weight_conversions = getattr(stock, "_weight_conversions", None)

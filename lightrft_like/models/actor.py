@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from lightrft_like.models.backbone import Backbone
 from lightrft_like.models.batching import MicroBatch
 from lightrft_like.models.head import HeadShape, token_logprobs
+from lightrft_like.models.lora import head_operands
 
 
 class Actor(nn.Module):
@@ -19,7 +20,7 @@ class Actor(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Log-probs and entropies, each [trained tokens] in the order of the rollouts, and the experts' loss."""
         found, head = self.backbone(batch, with_imbalance), self.backbone.model.get_output_embeddings()
-        logprobs, entropy = token_logprobs(found.states, head.weight, head.bias, found.targets, self.shape, temperature)
+        logprobs, entropy = token_logprobs(*head_operands(head, found.states), found.targets, self.shape, temperature)
         return found.whole(logprobs), found.whole(entropy), found.imbalance
 
     def logits(self, states: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from transformers.utils import cached_file
 from lightrft_like.models.actor import Actor
 from lightrft_like.models.batching import MicroBatch
 from lightrft_like.models.head import HeadShape, token_logprobs
+from lightrft_like.models.lora import head_operands
 
 HEADS_FILE = "ilql_heads.safetensors"
 
@@ -40,7 +41,7 @@ class GuidedActor(Actor):
         """For each trained token: its log-prob, V, the lower target Q, and of each head Q and its cross-entropy."""
         found, output = self.backbone(batch), self.backbone.model.get_output_embeddings()
         states, actions, plain = found.states, found.targets, HeadShape(self.shape.vocabulary)
-        logprobs = token_logprobs(states, output.weight, output.bias, actions, self.shape, 1.0)[0]
+        logprobs = token_logprobs(*head_operands(output, states), actions, self.shape, 1.0)[0]
         features = [head[:2](states) for head in self.q]
         qs = [_at(head, own, actions) for head, own in zip(self.q, features, strict=True)]
         surprises = [

@@ -19,7 +19,7 @@ from lightrft_like.models.actor import Actor, Critic
 from lightrft_like.models.backbone import Backbone, Path
 from lightrft_like.models.fused import fuse
 from lightrft_like.models.head import HeadShape
-from lightrft_like.models.lora import add_adapter
+from lightrft_like.models.lora import add_adapter, base_layer, check_head, check_vocabulary
 from lightrft_like.models.probe import choose_path, measure_head, measure_token_bytes
 from lightrft_like.models.scalar import ScalarModel, stored_head
 from lightrft_like.models.seq2seq import Seq2SeqBackbone
@@ -63,8 +63,7 @@ class ModelLoader:
                 parameter.requires_grad_(parameter.is_floating_point())
             backbone = (Seq2SeqBackbone if pretrained.seq2seq else Backbone)(model, pretrained.multimodal)
             if config.uses_lora:
-                add_adapter(model, config, backbone.towers if config.freeze_towers else {}, real)
-                model.eval()
+                self._adapt(backbone, real, headless)
             # In eval mode, bitsandbytes repacks weights on some CPUs into a form that has no backward pass.
             four_bit = [module.train() for module in model.modules() if type(module).__name__ == "Linear4bit"]
             if pretrained.path not in self._findings:
@@ -86,6 +85,16 @@ class ModelLoader:
         if config.gradient_checkpointing:
             backbone.checkpoint_layers()
         return Actor(backbone, shape)
+
+    def _adapt(self, backbone: Backbone, with_weights: bool, headless: bool) -> None:
+        config, model = self.config, backbone.model
+        if config.adapter and with_weights:
+            check_vocabulary(model, config.adapter, self.pretrained.tokenizer)
+        add_adapter(model, config, backbone.towers if config.freeze_towers else {}, with_weights, strict=True)
+        if headless:  # its output layer never runs, so an adapter there would get no gradient
+            model.set_output_embeddings(base_layer(model.get_output_embeddings()))
+        check_head(model)
+        model.eval()
 
     def _probe(self, backbone: Backbone, pretrained: Pretrained) -> tuple[HeadShape, Path]:
         device = self.world.device

@@ -1,22 +1,38 @@
 """LoRA through peft, which puts its layers into the stock model in place."""
 
+from collections import Counter
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from transformers import AutoTokenizer
 from transformers.pytorch_utils import Conv1D
+from transformers.utils import cached_file
 
 from lightrft_like.config import ModelConfig
 from lightrft_like.data.pretrained import loading
-from lightrft_like.errors import import_extra
+from lightrft_like.errors import UserError, import_extra
+
+_ADAPTER = "default"  # peft's name for a model's only adapter
+_ADDED_TOKENS_REMEDY = (
+    "Merge it with peft into the resized model, save that with the adapter's tokenizer, and give the result as "
+    "model.path"
+)
 
 
-def add_adapter(model: Any, config: ModelConfig, frozen: dict[str, nn.Module], with_weights: bool = True) -> Any:
-    """Returns peft's wrapper, which only saving and merging need. `frozen` are the towers to leave out."""
+def add_adapter(
+    model: Any, config: ModelConfig, frozen: dict[str, nn.Module], with_weights: bool = True, strict: bool = False
+) -> Any:
+    """Returns peft's wrapper, which only saving and merging need. `frozen` are the towers to leave out.
+
+    `strict` refuses a stored adapter whose keys do not all match. An export needs no such check, since the checkpoint
+    replaces the adapter's weights.
+    """
     peft = import_extra("peft", "model.lora_rank", "lora")
     if config.adapter:
         with loading("model.adapter", config.adapter):
             if with_weights:
-                return peft.PeftModel.from_pretrained(model, config.adapter, is_trainable=True, torch_device="cpu")
+                return _load_adapter(model, config.adapter, strict)
             settings = peft.PeftConfig.from_pretrained(config.adapter)
             settings.inference_mode = False
             return peft.get_peft_model(model, settings)
@@ -32,5 +48,85 @@ def add_adapter(model: Any, config: ModelConfig, frozen: dict[str, nn.Module], w
         return peft.get_peft_model(model, settings)
 
 
+def _load_adapter(model: Any, path: str, strict: bool) -> Any:
+    peft = import_extra("peft", "model.adapter", "lora")
+    check = "error" if strict else "ignore"  # peft's default only warns, and leaves those adapters at zero
+    try:
+        return peft.PeftModel.from_pretrained(
+            model, path, is_trainable=True, torch_device="cpu", strict_adapter_check=check
+        )
+    except (RuntimeError, KeyError, IndexError) as error:
+        cause = " ".join(str(error).split())
+        raise UserError(
+            f"model.adapter: the weights of '{path}' do not fit model.path; was it trained on another model? "
+            f"peft says: {cause:.300}"
+        ) from error
+
+
+def check_vocabulary(model: Any, path: str, tokenizer: Any) -> None:
+    """Refuse the adapter at `path` if it has learnt tokens that the model and its `tokenizer` lack."""
+    peft = import_extra("peft", "model.adapter", "lora")
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    names = {name.rpartition(".")[2] for name, module in model.named_modules() if module in tables}
+    rows, width = tables[0].weight.shape
+    with loading("model.adapter", path):
+        weights = peft.load_peft_weights(path, device="cpu")
+        sizes = {max(tensor.shape) for key, tensor in weights.items() if names & set(key.split("."))}
+        if other_sizes := sizes - {rows, width}:
+            raise UserError(
+                f"model.adapter: '{path}' has embeddings for {max(other_sizes)} tokens, and model.path for {rows}, "
+                f"as happens when tokens were added. {_ADDED_TOKENS_REMEDY}"
+            )
+        # Added tokens may also have taken spare rows of the table, which leaves its size as it was.
+        if sizes and cached_file(path, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False):
+            known = AutoTokenizer.from_pretrained(path, trust_remote_code=False).get_vocab()
+            if added := sorted(known.keys() - tokenizer.get_vocab().keys()):
+                raise UserError(
+                    f"model.adapter: '{path}' was trained with added tokens, such as {added[0]!r}, which the "
+                    f"tokenizer of model.path lacks. {_ADDED_TOKENS_REMEDY}"
+                )
+
+
+def base_layer(module: Any) -> Any:
+    """The layer that peft has wrapped, or else the module itself."""
+    return getattr(module, "original_module", None) or getattr(module, "base_layer", module)
+
+
+def check_head(model: Any) -> None:
+    """Log-probs come from the output layer's weights, not from its forward pass, so `head_operands` must know it."""
+    head = model.get_output_embeddings()
+    plain_lora = hasattr(head, "lora_A") and not head.lora_variant and not head.lora_bias[_ADAPTER]
+    if not (base_layer(head) is head or plain_lora or hasattr(head, "modules_to_save")):
+        raise UserError(
+            "model.adapter: on the output layer, only plain LoRA and `modules_to_save` can be used. Merge this "
+            "adapter with peft, and give the result as model.path"
+        )
+
+
+def head_operands(head: Any, states: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The input, weight and bias of one linear map that gives `head(states)`.
+
+    LoRA's W x + s B A x is [W, B] [x, s A x]. Adding s B A to W instead would round most of it away in bf16.
+    """
+    if not hasattr(head, "lora_A"):
+        return states, head.weight, head.bias
+    low_rank = head.lora_A[_ADAPTER](states) * head.scaling[_ADAPTER]
+    weight = torch.cat([head.weight, head.lora_B[_ADAPTER].weight], dim=1)
+    return torch.cat([states, low_rank], dim=1), weight, head.bias
+
+
+def adapted_tied_layers(model: Any) -> list[nn.Module]:
+    """Layers with an adapter whose weight is another layer's too, as in tied embeddings. The adapter unties them."""
+    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    adapted = [base_layer(module) for module in model.modules() if base_layer(module) is not module]
+    return [layer for layer in adapted if uses[getattr(layer, "weight", None)] > 1]
+
+
 def merge_adapter(wrapper: Any) -> Any:
+    """Merging changes a weight in place, so a tied one is copied first, or the other layer would change too."""
+    model = wrapper.get_base_model()
+    for layer in adapted_tied_layers(model):
+        layer.weight = nn.Parameter(layer.weight.detach().clone(), requires_grad=False)
+        model.config.tie_word_embeddings = False
+        model.config.get_text_config().tie_word_embeddings = False
     return wrapper.merge_and_unload()

@@ -16,6 +16,7 @@ from lightrft_like.models.backbone import Backbone, Path
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.models.head import HeadShape
 from lightrft_like.models.hooks import attribute_set, forward_replaced
+from lightrft_like.models.lora import base_layer
 
 _TOLERANCE = 1e-3  # on log-probs in fp32, where round-off stays below 1e-4
 _BUDGET = 8192
@@ -30,7 +31,7 @@ def measure_head(backbone: Backbone, vocabulary: int) -> HeadShape:
     Architectures keep them under many names, and apply them outside that layer.
     """
     head = backbone.model.get_output_embeddings()
-    if not isinstance(head, torch.nn.Linear):
+    if not isinstance(base_layer(head), torch.nn.Linear):
         raise UserError(f"model.path: {type(backbone.model).__name__} has no linear output layer")
     small, large = 2.0**-10, 2.0**30
 

@@ -33,9 +33,9 @@ class Replicated(Strategy):
 
     def _placed(self, module: Any) -> Any:
         # A frozen projection would be rounded to the same values at every call.
-        head = module.backbone.model.get_output_embeddings()
+        head = set(module.backbone.model.get_output_embeddings().modules())  # with an adapter, it has parts
         for part in module.modules():
-            if (type(part) is nn.Linear and part is not head) or type(part).__name__.endswith("Experts"):
+            if (type(part) is nn.Linear and part not in head) or type(part).__name__.endswith("Experts"):
                 for weight in part.parameters(recurse=False):
                     if weight.ndim > 1 and not any(p.requires_grad for p in part.parameters()):
                         weight.data = weight.data.to(self.dtype)
