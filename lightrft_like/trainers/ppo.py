@@ -1,6 +1,7 @@
 """Online RL for every preset: sample, score, assign credit, update."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -14,7 +15,7 @@ from lightrft_like.algorithms.shaping import Moments
 from lightrft_like.data.feed import Feed
 from lightrft_like.data.survey import Survey
 from lightrft_like.data.types import Example, Group
-from lightrft_like.experience.buffer import minibatches
+from lightrft_like.experience.buffer import minibatches, select
 from lightrft_like.experience.credit import Credit, mark_high_entropy
 from lightrft_like.experience.dealer import Dealer
 from lightrft_like.experience.memory import Memory, afresh
@@ -47,10 +48,8 @@ class OnlineTrainer(Trainer):
         self.updater = Updater(config.algorithm, config.rollout, config.optim.aux_loss_coef, self.dealer, suspects)
         self.mixed: Feed | None = None
         self.state = {"kl_coef": config.algorithm.kl_coef, "unscored_steps": 0, "constant_steps": {}}
-        self.state |= {"reward_moments": Moments(), "mixed_position": 0}
+        self.state |= {"reward_moments": Moments(), "mixed_position": 0, "steps_in_pass": None}
         self.several = config.optim.updates_per_step * config.optim.epochs_per_step > 1
-        if config.algorithm.loss in ("gspo", "gmpo", "cispo", "cpgd") and not self.several:
-            log.warning("With one update a step, the loss '%s' has the gradient of 'ppo'.", config.algorithm.loss)
         if job.eval and any(reward.config.is_pairwise for reward in rewards):
             log.warning("Evaluation has one sample a prompt, so it leaves the pairwise judge out.")
         if config.rollout.truncates:
@@ -89,6 +88,8 @@ class OnlineTrainer(Trainer):
     def restore(self, checkpoint: Path) -> None:
         if self.experience() is not None:
             self.memory = Memory.from_json(read_experience(checkpoint))
+        if not self.job.config.run.max_steps:
+            self.job.last_step = self.state.get("steps_in_pass") or self.job.last_step
 
     def step(self, step: int, feed: Feed) -> tuple[Record, list[Record]]:
         job, algorithm, memory, state = self.job, self.algorithm, self.memory, self.state
@@ -97,14 +98,18 @@ class OnlineTrainer(Trainer):
             chance = memory.chance if self.rollout.prompt_choice == "pass_rate" else None
             batches, sampled, lines = self.collector.collect(step, feed, chance)
             summaries.watch_rewards(sampled, state)
+            if algorithm.dynamic_sampling and feed.one_pass:
+                self._fit_steps_to_pass(step + len(batches) - 1, feed)
         new = batches[0].groups if sampled else list(map(afresh, batches[0].groups))
         groups = new + memory.recall(algorithm, (job.config.run.seed, step))
         state["reward_moments"] = moments = Moments(*state["reward_moments"]).including(self.credit.penalised(new))
         with job.phase("score"):
             self._annotate(groups)
             self.credit.assign(groups, state["kl_coef"], moments, (step - 1) / max(1, job.last_step - 1))
+            trained = self.credit.trainable(groups)
+            self._measure_skipped(groups, trained)
         with job.phase("update"):
-            record = batches[0].record | self._update(step, trained := self.credit.trainable(groups))
+            record = batches[0].record | self._update(step, trained)
         entropies = self.updater.take_entropies()
         if job.config.run.save_trajectories:
             self.dealer.pool("entropy", sampled, entropies)
@@ -121,20 +126,37 @@ class OnlineTrainer(Trainer):
             memory.note_passes(sampled, self.rollout.pass_reward)
         return record, lines
 
-    def _annotate(self, groups: list[Group]) -> None:
-        def annotate(names: list[str], model: Runner) -> None:
-            temperature = self.rollout.temperature
-            self.dealer.annotate(names, model, groups, lambda b: torch.stack(model(b, temperature)[: len(names)], 1))
+    def _fit_steps_to_pass(self, supplied_steps: int, feed: Feed) -> None:
+        """Dynamic sampling draws an unknown number of rows a step, so the length of one pass is a running estimate.
 
+        The rows drawn so far have made `supplied_steps` steps. After the last row the estimate is exact.
+        """
+        if feed.position <= feed.order.size:  # a run that once had run.max_steps may be past its first pass
+            steps = math.ceil(supplied_steps * feed.order.size / feed.position)
+            self.job.last_step = self.state["steps_in_pass"] = steps
+
+    def _store_pass(self, names: list[str], model: Runner, groups: list[Group]) -> None:
+        """Store the model's log-probs, and with a second name its entropies, in the samples."""
+        temperature = self.rollout.temperature
+        self.dealer.annotate(names, model, groups, lambda b: torch.stack(model(b, temperature)[: len(names)], 1))
+
+    def _measure_skipped(self, groups: list[Group], trained: list[Group]) -> None:
+        """So that `entropy` and `kl` describe all samples, those that no pass covers get one without a gradient."""
+        updated = set(rollouts_of(self.updater.with_gradient(trained, self.state["kl_coef"])))
+        if skipped := select(groups, lambda rollout: rollout not in updated and "entropy" not in rollout.arrays):
+            self._store_pass(["old_logprobs", "entropy"], self.learners["actor"], skipped)
+        self.updater.count_measured(groups)
+
+    def _annotate(self, groups: list[Group]) -> None:
         if self.reference:
-            annotate(["reference_logprobs"], self.reference)
+            self._store_pass(["reference_logprobs"], self.reference, groups)
         # With a single update, the update's own forward pass gives the old log-probs, unless credit needs them first.
         if (
             self.several
             or self.algorithm.high_entropy_share < 1
             or (self.reference and self.algorithm.kl_in == "reward")
         ):
-            annotate(["old_logprobs", "entropy"], self.learners["actor"])
+            self._store_pass(["old_logprobs", "entropy"], self.learners["actor"], groups)
         if critic := self.learners.get("critic"):
             self.dealer.annotate(["values"], critic, groups, lambda batch: critic(batch)[:, None])
 

@@ -35,19 +35,40 @@ class Updater:
         self._sums: dict[str, float] = defaultdict(float)  # over the step's updates and all ranks
         self._entropies: dict[Rollout, Tensor] = {}  # from this rank's passes, where no earlier pass gave them
 
+    def with_gradient(self, groups: list[Group], kl_coef: float) -> list[Group]:
+        """The samples that an update must run. One without advantage adds nothing, unless the loss has other terms."""
+        algorithm = self.algorithm
+        kl_in_loss = kl_coef > 0 and algorithm.kl_in == "loss"
+        if kl_in_loss or self.aux_coef or algorithm.entropy_coef or algorithm.drift_coef or self.own_loss:
+            return groups
+        return select(groups, lambda rollout: bool(rollout.arrays["advantages"].any()))
+
+    def count_measured(self, groups: list[Group]) -> None:
+        """Count `entropy` and `kl` for the samples that had a pass before the updates. The update counts the others."""
+        rollouts = [rollout for rollout in rollouts_of(groups) if "old_logprobs" in rollout.arrays]
+        if rollouts:
+            names = {"old_logprobs", "entropy", "reference_logprobs"} & rollouts[0].arrays.keys()
+            arrays = {name: torch.cat([rollout.arrays[name] for rollout in rollouts]) for name in names}
+            figures = self._policy_figures(arrays["old_logprobs"], arrays["entropy"], arrays.get("reference_logprobs"))
+            for name, value in figures.items():
+                self._sums[name] += float(value)  # every rank has all of these arrays
+
+    def _policy_figures(self, logprobs: Tensor, entropy: Tensor, reference: Tensor | None) -> dict[str, Tensor]:
+        """Sums that describe the policy as it was at the start of the step."""
+        figures = {"measured_tokens": torch.tensor(len(logprobs)), "entropy": entropy.sum()}
+        if reference is not None:
+            figures["kl"] = estimate_kl(logprobs, reference, self.algorithm.kl_estimator).sum()
+        return figures
+
     def update_actor(self, actor: Learner, groups: list[Group], step: int, rate: float | None, kl_coef: float) -> None:
         """Without a `rate`, as in the critic's warm-up, the actor is only measured."""
-        algorithm, samples = self.algorithm, len(rollouts_of(groups))
+        samples = len(rollouts_of(groups))
         self._weigh(groups)
         self._mark(groups, step)
-        others = self.aux_coef, algorithm.entropy_coef, algorithm.drift_coef, kl_coef * (algorithm.kl_in == "loss")
-        if not (any(others) or self.own_loss):
-            # A sample without advantage adds nothing to the gradient, and it has already counted in the weights.
-            # If that goes for all, one still runs, so that the engine is checked on every step.
-            first = groups[0].rollouts[0]
-            groups = select(groups, lambda r: bool(r.arrays["advantages"].any())) or select(
-                groups, lambda r: r is first
-            )
+        # The samples that are skipped have already counted in the weights.
+        # If all are skipped, one still runs, so that the engine is checked on every step.
+        first = groups[0].rollouts[0]
+        groups = self.with_gradient(groups, kl_coef) or select(groups, lambda rollout: rollout is first)
         sums: dict[str, Tensor] = {}
         for batch in self.dealer.batches(actor, groups):
             with torch.set_grad_enabled(rate is not None):
@@ -64,8 +85,6 @@ class Updater:
         algorithm, arrays = self.algorithm, self._arrays(batch)
         logprobs, entropy, imbalance = actor(batch, self.rollout.temperature, self.aux_coef > 0)
         old, lengths = arrays.get("old_logprobs", logprobs.detach()), [r.trained for r in rollouts_of(batch)]
-        if "entropy" not in arrays:
-            self._entropies.update(zip(rollouts_of(batch), entropy.detach().split(lengths), strict=True))
         losses, clipped = self._policy_loss(logprobs, old, arrays["advantages"], lengths)
         gaps = old - arrays["sampler_logprobs"]
         importance, limited = importance_weights(gaps * (1 - arrays["hot"]), lengths, algorithm)
@@ -74,20 +93,20 @@ class Updater:
         others = algorithm.drift_coef * drift(logprobs, old) if algorithm.drift_coef else torch.zeros_like(losses)
         figures = {
             "tokens": torch.tensor(len(logprobs)),
-            "entropy": entropy.sum(),
             "clip_fraction": clipped.sum(),
             "checked": arrays["checked"].sum(),
             "logprob_gap": (gaps.abs() * arrays["checked"]).sum(),
         }
+        if "old_logprobs" not in arrays:
+            self._entropies.update(zip(rollouts_of(batch), entropy.detach().split(lengths), strict=True))
+            figures |= self._policy_figures(old, entropy, arrays.get("reference_logprobs"))
         if algorithm.correction != "none":
             figures |= {"importance_weight": importance.sum(), "importance_limited": limited.sum()}
             figures["importance_square"] = importance.square().sum()
         if algorithm.entropy_coef:
             others = others - algorithm.entropy_coef * entropy
-        if "reference_logprobs" in arrays:
-            figures["kl"] = estimate_kl(old, arrays["reference_logprobs"], algorithm.kl_estimator).sum()
-            if algorithm.kl_in == "loss":
-                others = others + kl_coef * estimate_kl(logprobs, arrays["reference_logprobs"], algorithm.kl_estimator)
+        if "reference_logprobs" in arrays and algorithm.kl_in == "loss":
+            others = others + kl_coef * estimate_kl(logprobs, arrays["reference_logprobs"], algorithm.kl_estimator)
         figures["loss"] = (losses * weights * arrays["policy_weights"] + others * arrays["weights"]).sum()
         if self.aux_coef:
             figures["aux_loss"] = imbalance / samples
@@ -134,7 +153,8 @@ class Updater:
         sums, self._sums = self._sums, defaultdict(float)
         record: Record = dict.fromkeys(("kl", "entropy", "logprob_gap"))
         for count, names in (
-            ("tokens", ("kl", "entropy", "clip_fraction", "importance_weight", "importance_limited")),
+            ("measured_tokens", ("kl", "entropy")),
+            ("tokens", ("clip_fraction", "importance_weight", "importance_limited")),
             ("checked", ("logprob_gap",)),
             ("updates", ("loss", "aux_loss", "grad_norm")),
             ("critic_updates", ("value_loss", "critic_grad_norm")),
