@@ -66,5 +66,5 @@ class SweepConfig(Config):
         return config
 
     def run_tree(self) -> dict[str, Any]:
-        """With the algorithm as it was given, so that a trial's preset fills in only what was left open."""
-        return self.model_dump(mode="json", exclude={"sweep"}) | {"algorithm": self._algorithm}
+        """Only what was given, so that each trial's preset and defaults fill in what was left open."""
+        return self.model_dump(mode="json", exclude={"sweep"}, exclude_unset=True) | {"algorithm": self._algorithm}

@@ -17,6 +17,8 @@ from typing import Any
 import yaml
 
 from lightrft_like.config import Config, load_config
+from lightrft_like.config.defaults import keeping_defaults, with_defaults
+from lightrft_like.config.resuming import conflicts
 from lightrft_like.config.sweep import Range, SweepConfig
 from lightrft_like.errors import TrainingError, UserError, import_extra
 from lightrft_like.runs import files
@@ -41,6 +43,7 @@ class Sweep:
         self.settings, self.folder = config.sweep, Path(config.run.output_dir).expanduser()
         self.tree = config.run_tree()
         self.base = load_config(self.tree)
+        self.earlier = self.base  # the run's settings when the sweep began, whose defaults all trials must share
         # Optuna stores plain values only, so a choice is its JSON.
         self.choices = {
             k: [json.dumps(v) for v in own] for k, own in self.settings.space.items() if isinstance(own, list)
@@ -80,11 +83,13 @@ class Sweep:
     def _claim(self) -> None:
         own, stored = self.settings.model_dump(mode="json", exclude=set(_MAY_CHANGE)), self.study.user_attrs
         if not stored:
-            self.study.set_user_attr("given", {"sweep": own, "run": self.base.model_dump(mode="json")})
+            self.study.set_user_attr("given", {"sweep": own, "run": _given(self.base)})
             return
+        self.earlier = load_config(stored["given"]["run"])
+        now = with_defaults(keeping_defaults(self.base, self.earlier), self.settings.command)
         changed = [f"sweep.{key}" for key in own if own[key] != stored["given"]["sweep"].get(key)]
-        changed += ["run.max_steps"] * (self.base.run.max_steps != stored["given"]["run"]["run"]["max_steps"])
-        if changed := changed + self.base.conflicts(load_config(stored["given"]["run"])):
+        changed += ["run.max_steps"] * (self.base.run.max_steps != self.earlier.run.max_steps)
+        if changed := changed + conflicts(now, with_defaults(self.earlier, self.settings.command)):
             raise UserError(
                 f"run.output_dir: '{self.folder}' holds another sweep; use a new folder ({'; '.join(changed)})"
             )
@@ -105,7 +110,7 @@ class Sweep:
         log.info("Trial %d: %s", trial.number, json.dumps(values))
         try:
             config = load_config(self.tree, values | {"run.output_dir": str(folder)})
-            result = self._watch(trial, config, folder)
+            result = self._watch(trial, keeping_defaults(config, self.earlier), folder)
             self.study.tell(trial, result, states.PRUNED if result is None else states.COMPLETE)
         except (UserError, TrainingError) as error:
             log.warning("Trial %d failed: %s", trial.number, error)
@@ -115,7 +120,7 @@ class Sweep:
     def _watch(self, trial: Any, config: Config, folder: Path) -> float | None:
         """The trial's result; None if it was pruned."""
         given, output, metric = folder.with_suffix(".yaml"), folder.with_suffix(".log"), self.settings.metric
-        files.write_text(given, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False))
+        files.write_text(given, yaml.safe_dump(_given(config), sort_keys=False))
         if (folder / ".lock").exists():
             with (folder / ".lock").open("a") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)  # the process of a sweep that was killed may still be saving
@@ -183,6 +188,11 @@ class Sweep:
             )
         files.write_text(self.folder / "trials.csv", table.getvalue())
         return table.getvalue()
+
+
+def _given(config: Config) -> dict[str, Any]:
+    """Keys that were left open stay so, since their defaults depend on the trial's other settings and its model."""
+    return config.model_dump(mode="json", exclude_unset=True)
 
 
 def _cell(value: Any) -> Any:
