@@ -1,6 +1,6 @@
 """The rollout section: the engine, how tokens are drawn, and episodes of several turns."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from lightrft_like.config.base import EngineName, Section, listed
+from lightrft_like.config.secrets import Options
 
 
 class RolloutConfig(Section):
@@ -20,7 +21,7 @@ class RolloutConfig(Section):
     """The sampler. `auto` is vLLM or SGLang on a GPU, if one is installed and has the model, and else `native`."""
     tensor_parallel: PositiveInt = 1
     """For vLLM and SGLang: this many ranks of a node share one copy of the model."""
-    engine_options: dict[str, Any] = {}
+    engine_options: Options = {}
     """Arguments of vLLM's or SGLang's own, such as {quantization: fp8}."""
     memory_fraction: float | None = Field(default=None, gt=0, lt=1)
     """Share of a GPU that the engine takes while it samples. Default: 0.8 of what is free (`native`: half)."""

@@ -7,6 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from lightrft_like.config.base import Section
 from lightrft_like.config.loading import dotted_fields
 from lightrft_like.config.root import Config
+from lightrft_like.config.secrets import hidden
 from lightrft_like.errors import suggestion
 
 
@@ -51,6 +52,8 @@ class SweepSection(Section):
                 raise ValueError(f"space: '{key}' is no setting that can be searched.{suggestion(key, known)}")
             if values == [] or (self.search == "grid" and isinstance(values, Range)):
                 raise ValueError(f"space.{key}: give a list of values")
+            if isinstance(values, list) and len({repr(hidden(v, key)) for v in values}) < len(set(map(repr, values))):
+                raise ValueError(f"space.{key}: two values differ only in a secret, which a sweep does not store")
         return self
 
 
@@ -67,4 +70,4 @@ class SweepConfig(Config):
 
     def run_tree(self) -> dict[str, Any]:
         """Only what was given, so that each trial's preset and defaults fill in what was left open."""
-        return self.model_dump(mode="json", exclude={"sweep"}, exclude_unset=True) | {"algorithm": self._algorithm}
+        return self.dump_with_secrets(exclude={"sweep"}, exclude_unset=True) | {"algorithm": self._algorithm}

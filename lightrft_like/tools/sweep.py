@@ -19,6 +19,7 @@ import yaml
 from lightrft_like.config import Config, load_config
 from lightrft_like.config.defaults import keeping_defaults, with_defaults
 from lightrft_like.config.resuming import conflicts
+from lightrft_like.config.secrets import handover_environment, hidden
 from lightrft_like.config.sweep import Range, SweepConfig
 from lightrft_like.errors import TrainingError, UserError, import_extra
 from lightrft_like.runs import files
@@ -46,7 +47,9 @@ class Sweep:
         self.earlier = self.base  # the run's settings when the sweep began, whose defaults all trials must share
         # Optuna stores plain values only, so a choice is its JSON.
         self.choices = {
-            k: [json.dumps(v) for v in own] for k, own in self.settings.space.items() if isinstance(own, list)
+            k: [json.dumps(hidden(v, k)) for v in own]
+            for k, own in self.settings.space.items()
+            if isinstance(own, list)
         }
 
     def run(self) -> None:
@@ -81,13 +84,14 @@ class Sweep:
         log.info("The best is %s, and its configuration is %s.", best, self.folder / "best.yaml")
 
     def _claim(self) -> None:
-        own, stored = self.settings.model_dump(mode="json", exclude=set(_MAY_CHANGE)), self.study.user_attrs
+        own = hidden(self.settings.model_dump(mode="json", exclude=set(_MAY_CHANGE)))
+        stored = self.study.user_attrs
         if not stored:
             self.study.set_user_attr("given", {"sweep": own, "run": _given(self.base)})
             return
         self.earlier = load_config(stored["given"]["run"])
         now = with_defaults(keeping_defaults(self.base, self.earlier), self.settings.command)
-        changed = [f"sweep.{key}" for key in own if own[key] != stored["given"]["sweep"].get(key)]
+        changed = [f"sweep.{key}" for key in own if own[key] != hidden(stored["given"]["sweep"]).get(key)]
         changed += ["run.max_steps"] * (self.base.run.max_steps != self.earlier.run.max_steps)
         if changed := changed + conflicts(now, with_defaults(self.earlier, self.settings.command)):
             raise UserError(
@@ -99,7 +103,8 @@ class Sweep:
 
     def _suggest(self, trial: Any, key: str, values: list[Any] | Range) -> Any:
         if isinstance(values, list):
-            return json.loads(trial.suggest_categorical(key, self.choices[key]))
+            choice = trial.suggest_categorical(key, self.choices[key])
+            return values[self.choices[key].index(choice)]
         if isinstance(values.low, int) and isinstance(values.high, int) and not isinstance(values.step, float):
             return trial.suggest_int(key, values.low, values.high, step=values.step or 1, log=values.log)
         return trial.suggest_float(key, values.low, values.high, step=values.step, log=values.log)
@@ -107,7 +112,7 @@ class Sweep:
     def _try(self, trial: Any) -> None:
         states, folder = self.optuna.trial.TrialState, self._trial_folder(trial.number)
         values = {key: self._suggest(trial, key, own) for key, own in self.settings.space.items()}
-        log.info("Trial %d: %s", trial.number, json.dumps(values))
+        log.info("Trial %d: %s", trial.number, json.dumps(hidden(values)))
         try:
             config = load_config(self.tree, values | {"run.output_dir": str(folder)})
             result = self._watch(trial, keeping_defaults(config, self.earlier), folder)
@@ -124,7 +129,8 @@ class Sweep:
         if (folder / ".lock").exists():
             with (folder / ".lock").open("a") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)  # the process of a sweep that was killed may still be saving
-        process = self._start(given, output)
+        environment = handover_environment(_given(config), config.dump_with_secrets(exclude_unset=True))
+        process = self._start(given, output, environment)
         try:
             if not self._follow(trial, process, folder):
                 return None
@@ -139,7 +145,7 @@ class Sweep:
             raise TrainingError(f"the run's last '{metric}' is {'not finite' if values else 'missing'}")
         return values[-1]
 
-    def _start(self, given: Path, output: Path) -> subprocess.Popen[bytes]:
+    def _start(self, given: Path, output: Path, environment: dict[str, str]) -> subprocess.Popen[bytes]:
         ranks = self.settings.ranks
         launcher = [
             "-m",
@@ -152,6 +158,7 @@ class Sweep:
         with output.open("ab") as file:
             return subprocess.Popen(
                 [*command, "--config", given],
+                env=environment,
                 stdout=file,
                 stderr=file,
                 start_new_session=True,
