@@ -63,6 +63,7 @@ def job(folder: Path, models: Path, feature: str, **changes: int) -> Tree:
         "rewards": [f"{Path(__file__).with_name('workloads.py')}:noise"],
         "algorithm": {"name": "grpo", "kl_coef": 0.04},
         "rollout": rollout,
+        "optim": {"learning_rate": 1e-6},  # with LoRA too, so that the samples stay as long as they start
         "run": {"output_dir": str(folder / "out"), "max_steps": sizes["steps"]},
     }
     if feature == "turns":

@@ -14,7 +14,13 @@ from lightrft_like.runs.folder import read_records
 
 DEMO = Path(__file__).parents[1] / "examples" / "demo"
 # Two updates a step, so that the second is off-policy and the losses differ.
-SETTINGS = {"rollout.prompts_per_step": 4, "optim.updates_per_step": 2, "run.max_steps": 12, "run.save_every": 0}
+SETTINGS = {
+    "rollout.prompts_per_step": 4,
+    "optim.updates_per_step": 2,
+    "run.max_steps": 12,
+    "run.save_every": 0,
+    "run.eval_every": 0,
+}
 
 
 def rewards_of(preset: str, rows: list[dict[str, str]]) -> list[float]:

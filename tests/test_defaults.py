@@ -211,7 +211,8 @@ def test_skipping_samples_leaves_the_gradient_as_it_is(llama, tmp_path, gradient
     ("command", "settings"),
     [
         ("sft", {"run__eval_every": 5}),
-        ("train", {"run__keep_best": False}),
+        ("dpo", {"run__eval_every": 20}),
+        ("train", {"run__keep_best": True}),
         ("ilql", {"rollout__top_k": 5, "rewards": ["math"], "data__eval": "rows.json"}),
     ],
 )
@@ -226,6 +227,12 @@ def test_a_setting_that_no_evaluation_would_use_is_refused_unless_a_run_began_wi
 def test_ilql_refuses_the_rollout_settings_that_it_would_ignore(settings):
     with pytest.raises(UserError, match=f"rollout.{next(iter(settings))} has no effect in `ilql`"):
         config_of(rollout=settings, rewards=["math"]).check_for("ilql", eval_given=True)
+
+
+def test_asking_for_no_evaluations_needs_no_held_out_data():
+    config_of(run__eval_every=0, run__keep_best=False).check_for("sft")
+    with pytest.raises(UserError, match=r"run\.eval_every"):
+        config_of(run__eval_every=1, run__keep_best=False).check_for("sft")
 
 
 def test_a_configuration_with_every_key_spelled_out_passes_without_held_out_data():

@@ -68,12 +68,20 @@ class Config(Section):
 
     def _check_evaluation(self, command: str, evaluates: bool) -> None:
         if not evaluates:
-            self.refuse_changed(("run.keep_best",), "without data.eval")
-            if self.run.eval_every > 0:  # 0 asks for no evaluations along the way, and gets none
-                self.refuse_changed(("run.eval_every",), "without data.eval")
+            self._refuse_wish_to_evaluate()
         if command == "ilql" and self.rollout.eval_temperature == 0:
             reason = "in `ilql`, whose evaluation is greedy; set rollout.eval_temperature"
             self.refuse_changed(("rollout.top_k", "rollout.top_p"), reason)
+
+    def _refuse_wish_to_evaluate(self) -> None:
+        """`eval_every: 0` and `keep_best: false` ask for nothing, so they may stand."""
+        # Only a stored configuration has the sections of all commands. Defaults that it spells out are no wish.
+        is_stored = self.model_fields_set >= {"reward_model", "dpo", "ilql"}
+        for name in ("eval_every", "keep_best"):
+            value = getattr(self.run, name)
+            spelled_out_default = is_stored and value == RunConfig.model_fields[name].default
+            if value and name in self.run.model_fields_set and not spelled_out_default:
+                raise UserError(f"run.{name} has no effect without data.eval")
 
     def _check_online(self) -> None:
         algorithm, rollout = self.algorithm, self.rollout
