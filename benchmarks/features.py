@@ -153,16 +153,16 @@ def time_saving(models: list[str]) -> None:
     from unittest import mock
 
     import lightrft_like
-    from lightrft_like.trainers.loop import Loop
+    from lightrft_like.trainers.checkpointing import Checkpointing
 
     seconds: dict[str, list[float]] = {}
 
     def timed(name: str) -> Any:
-        method = getattr(Loop, name)
+        method = getattr(Checkpointing, name)
 
-        def run(loop: Loop) -> None:
+        def run(checkpointing: Checkpointing) -> None:
             start = time.perf_counter()
-            method(loop)
+            method(checkpointing)
             seconds.setdefault(name, []).append(time.perf_counter() - start)
 
         return run
@@ -170,12 +170,12 @@ def time_saving(models: list[str]) -> None:
     print("\n| Model | Load: s | Load and resume: s | Save: s | Export: s |\n|" + "---|" * 5, flush=True)
     for model in models:
         seconds.clear()
-        parts = {name: timed(name) for name in ("_start", "_save", "_export")}
-        with tempfile.TemporaryDirectory() as folder, mock.patch.multiple(Loop, **parts):
+        parts = {name: timed(name) for name in ("start", "save", "export")}
+        with tempfile.TemporaryDirectory() as folder, mock.patch.multiple(Checkpointing, **parts):
             for steps in (1, 2):
                 config = {"model": {"path": model}, "run": {"output_dir": folder, "max_steps": steps}}
                 lightrft_like.sft(config | {"data": {"rows_per_step": 1}}, [{"text": "One two."}])
-        cells = (*seconds["_start"], seconds["_save"][0], seconds["_export"][0])
+        cells = (*seconds["start"], seconds["save"][0], seconds["export"][0])
         print(f"| {Path(model).name} |", " | ".join(f"{own:.1f}" for own in cells), "|", flush=True)
 
 

@@ -88,11 +88,12 @@ def time_ours(work: Workload, rows: list[dict[str, Any]], folder: str) -> dict[s
     import torch
     from arithmetic import Sizes, bandwidth, matrix_rate
 
-    from lightrft_like.trainers.loop import Loop
+    from lightrft_like.trainers.checkpointing import Checkpointing
 
     config = ours.settings(work, folder)
     config["rollout"]["engine"] = "native"
-    with mock.patch.multiple(Loop, _save=mock.DEFAULT, _export=mock.DEFAULT):  # tens of GB, and not part of a step
+    # Saving writes tens of GB, and is not part of a step.
+    with mock.patch.multiple(Checkpointing, save=mock.DEFAULT, export=mock.DEFAULT):
         step = ours.run(work, rows, folder, config)[-1]
     sizes, passes = Sizes(work.model), 2 if work.lora_rank else 3
     share = passes * sum(sizes.forward(step["lengths"], shapes.PATCHES)) / step["update_seconds"] / matrix_rate()
