@@ -10,6 +10,7 @@ from pydantic_core import to_jsonable_python
 import lightrft_like
 from lightrft_like.config import Config, RewardConfig, ServerConfig, Source, dotted_fields
 from lightrft_like.config.base import Section
+from lightrft_like.config.defaults import described_defaults
 from lightrft_like.config.inference import EvalOptions
 from lightrft_like.config.sweep import SweepSection
 
@@ -46,6 +47,7 @@ def table(title, section, prefix):
     lines = [f"## {title}", "", "| Key | Default | Takes | Meaning |", "|---|---|---|---|"]
     for key, field in dotted_fields(section, prefix):
         default = "required" if field.is_required() else f"`{json.dumps(to_jsonable_python(field.default))}`"
+        default = described_defaults().get(key, default)
         meaning = " ".join(field.description.split()).replace("|", "\\|")
         lines.append(f"| `{key}` | {default} | {accepted(field.annotation, field.metadata)} | {meaning} |")
     return "\n".join(lines)
