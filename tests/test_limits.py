@@ -34,6 +34,9 @@ import psutil, pyarrow
 from helpers import dataset_of, surveyed
 from lightrft_like import UserError, load_config
 
+surveyed(dataset_of(sys.argv[1], Path("../small.jsonl")))
+surveyed(dataset_of(sys.argv[1], Path("../small.csv")))
+assert "datasets" not in sys.modules, "plain files must start without it"
 pyarrow.set_cpu_count(1), pyarrow.set_io_thread_count(1)
 surveyed(dataset_of(sys.argv[1], Path("../small.parquet")))
 resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2**30,) * 2)
@@ -86,6 +89,8 @@ def write_oversized(folder):
 def test_oversized_input_is_refused_under_a_memory_cap(llama, tmp_path):
     (tmp_path / "bad").mkdir()
     pandas.DataFrame({"prompt": ["a"]}).to_parquet(tmp_path / "small.parquet")
+    (tmp_path / "small.jsonl").write_text('"a"')
+    (tmp_path / "small.csv").write_text("prompt\na")
     expected = write_oversized(tmp_path / "bad")
     tests = Path(__file__).parent
     environment = os.environ | {"PYTHONPATH": f"{tests}:{tests.parent}", "HF_DATASETS_CACHE": str(tmp_path / "cache")}

@@ -8,18 +8,22 @@ import lzma
 import os
 import re
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
 import pyarrow
 import pytest
-from helpers import dataset_of, surveyed
+from helpers import dataset_of, low_ids, settings_for, surveyed, trajectories
 
-from lightrft_like import UserError
+from lightrft_like import UserError, train
 from lightrft_like.config import Source
 from lightrft_like.data.feed import Feed
 from lightrft_like.data.sources import open_source
+from lightrft_like.data.survey import survey
 from lightrft_like.distributed import World
 
 COMPRESSORS = {
@@ -68,7 +72,7 @@ def read(path, role="train", **source):
 
 
 @pytest.mark.parametrize(
-    ("train", "held_out", "others"),
+    ("training", "held_out", "others"),
     [
         (["training.jsonl"], ["testing.jsonl"], []),
         (["train.jsonl", "train2.jsonl", "train_3.jsonl.gz"], ["dev.jsonl"], ["test.jsonl", "notes.jsonl"]),
@@ -76,32 +80,39 @@ def read(path, role="train", **source):
         (["a/train.jsonl"], ["a/val1.jsonl"], ["a/.ipynb_checkpoints/train-checkpoint.jsonl", "__old/train.jsonl"]),
         (["train/a.jsonl", "train/b/c.jsonl"], ["test/a.jsonl"], []),
         (["data/train-00000-of-00002.jsonl", "data/train-00001-of-00002.jsonl"], [], ["train_notes.jsonl"]),
-        (["a.jsonl", "contest.jsonl", "more/latest.jsonl"], [], [".hidden.jsonl"]),
+        (["HumanEval.jsonl", "contest.jsonl", "more/latest.jsonl"], [], [".hidden.jsonl"]),
     ],
 )
-def test_a_folder_gives_the_files_that_datasets_takes(tmp_path, train, held_out, others):
-    folder = fill(tmp_path / "set", train + held_out + others)
+def test_a_folder_gives_the_files_that_datasets_takes(tmp_path, training, held_out, others):
+    folder = fill(tmp_path / "set", training + held_out + others)
     theirs = datasets.load_dataset(str(folder))
-    assert read(folder) == train == sorted(theirs["train"]["prompt"])
+    assert read(folder) == training == sorted(theirs["train"]["prompt"])
     if held_out:
         assert read(folder, "eval") == held_out == theirs.get("validation", theirs.get("test"))["prompt"]
 
 
 @pytest.mark.parametrize(
-    ("train", "held_out"),
+    ("training", "held_out"),
     [("Train.JSONL", "TEST.jsonl"), ("trainset.jsonl", "testset.jsonl"), ("MathTrain.jsonl", "MathTest.jsonl"),
      ("train.jsonl.zst", "testmini.jsonl"), ("train.jsonl", "held-out.jsonl"), ("train/a.jsonl", "test.jsonl")],
 )  # fmt: skip
-def test_spellings_that_datasets_does_not_know_are_told_apart_too(tmp_path, train, held_out):
-    folder = fill(tmp_path / ".cache" / "test [1]", [train, held_out, "images/train/a.png"])
-    assert (read(folder), read(folder, "eval")) == ([train], [held_out])
-    assert set(read(folder, split="all")) == {train, held_out}
+def test_spellings_that_datasets_does_not_know_are_told_apart_too(tmp_path, training, held_out):
+    folder = fill(tmp_path / ".cache" / "test [1]", [training, held_out, "images/train/a.png"])
+    assert (read(folder), read(folder, "eval")) == ([training], [held_out])
+    assert set(read(folder, split="all")) == {training, held_out}
 
 
 def test_a_split_of_any_name_can_be_asked_for_and_a_run_is_not_data(tmp_path):
     fill(tmp_path, ["easy.jsonl", "hard-1.jsonl", "out/metrics.jsonl", "out/config.yaml", "out/eval/samples.jsonl"])
     assert read(tmp_path, split="hard") == ["hard-1.jsonl"]
     assert read(tmp_path) == ["easy.jsonl", "hard-1.jsonl"]
+
+
+def test_a_word_that_all_files_have_is_not_their_split(tmp_path):
+    fill(tmp_path, ["eval_tasks_train.jsonl", "eval_tasks_test.jsonl"])
+    assert read(tmp_path) == ["eval_tasks_train.jsonl"]
+    with pytest.raises(UserError, match=r"are training data: eval_tasks_train\.jsonl"):
+        read(tmp_path, "eval")
 
 
 def test_linked_files_and_folders_are_followed(tmp_path):
@@ -120,6 +131,7 @@ def test_linked_files_and_folders_are_followed(tmp_path):
         (["a-00000-of-00001.jsonl", "a-00000-of-00002.jsonl"], "shards of two different sets"),
         (["data.jsonl", "holdout.jsonl"], "has the splits ['holdout']"),
         (["train/a.jsonl", "train/test.jsonl"], "are held-out data: train/test.jsonl"),
+        (["train.jsonl", "test_from_train.jsonl"], "are held-out data: test_from_train.jsonl"),
         (["train.jsonl", "train.csv"], "the same rows in two formats"),
         (["a.txt"], "holds no .jsonl"),
     ],
@@ -182,7 +194,7 @@ def taken(llama, folder, values, role="train", **source):
 
 
 @pytest.mark.parametrize(
-    ("values", "train", "held_out"),
+    ("values", "training", "held_out"),
     [
         (["training", "test"], ["training"], ["test"]),
         ([" TRAIN", "Testing", "train_2"], [" TRAIN", "train_2"], ["Testing"]),
@@ -191,13 +203,14 @@ def taken(llama, folder, values, role="train", **source):
         (["train", "ood"], ["train"], None),
         (["train", None], ["train", None], ["train", None]),
         (["test", None], [None], ["test", None]),
+        (["train", "val_from_train"], ["train"], ["val_from_train"]),
         (["test", "dev"], None, ["test", "dev"]),
         (["test", "pool"], None, ["test", "pool"]),
         (["algebra", "contest"], ["algebra", "contest"], ["algebra", "contest"]),
     ],
 )  # fmt: skip
-def test_a_split_column_keeps_held_out_rows_out_of_training(llama, tmp_path, values, train, held_out):
-    for role, expected in (("train", train), ("eval", held_out)):
+def test_a_split_column_keeps_held_out_rows_out_of_training(llama, tmp_path, values, training, held_out):
+    for role, expected in (("train", training), ("eval", held_out)):
         if expected is None:
             with pytest.raises(UserError, match=f"marks no .* rows; it has .*'{values[1]}'"):
                 taken(llama, tmp_path, values, role)
@@ -212,12 +225,30 @@ def test_held_out_rows_are_trained_on_request(llama, tmp_path):
         surveyed(dataset_of(llama, [{"prompt": "q", "split": "test"}]))
 
 
+def test_ranks_that_each_see_other_values_agree_on_the_rows(llama):
+    values = ["test", "test", "train", "dev", None, None]
+    rows = [{"prompt": "q" if value else "", "split": value} for value in values]
+    shares, barrier = {}, threading.Barrier(3, timeout=60)
+
+    def on_rank(rank, dataset):
+        def gather(own):
+            shares[rank] = own
+            barrier.wait()
+            return [shares[other] for other in range(3)]
+
+        return survey(dataset, SimpleNamespace(rank=rank, size=3, gather=gather), lambda _: None).rows[0].tolist()
+
+    own = [dataset_of(llama, rows, drop_invalid=True) for _ in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(on_rank, range(3), own)) == [[2]] * 3
+
+
 def test_rows_that_are_both_trained_and_evaluated_are_counted(llama, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("lightrft_like"), "propagate", True)
-    train = surveyed(dataset_of(llama, ["a", "b", "c"]))
-    train.warn_of_overlap(surveyed(dataset_of(llama, ["d"], role="eval")))
+    trained = surveyed(dataset_of(llama, ["a", "b", "c"]))
+    trained.warn_of_overlap(surveyed(dataset_of(llama, ["d"], role="eval")))
     assert "not held out" not in caplog.text
-    train.warn_of_overlap(surveyed(dataset_of(llama, ["d", "c", "a"], role="eval")))
+    trained.warn_of_overlap(surveyed(dataset_of(llama, ["d", "c", "a"], role="eval")))
     assert "2 of the 3 rows in data.eval are trained on too" in caplog.text
 
 
@@ -246,6 +277,29 @@ def test_a_file_that_changes_stops_the_feed_and_a_touch_or_a_copy_does_not(llama
     with pytest.raises(UserError, match=r"a\.jsonl: (the file changed|it can no longer be read)"):
         feed.load([2], [])
     feed.close()
+
+
+def test_a_run_whose_file_is_rewritten_saves_and_resumes_on_the_old_rows(llama, tmp_path):
+    path, old = tmp_path / "a.jsonl", lines(f"old {number}" for number in range(12))
+    path.write_text(old)
+    calls = []
+
+    def rewriting(completion_ids, **_):
+        calls.append(1)
+        if len(calls) == 2:
+            path.write_text(old.replace("old", "new"))
+        return low_ids(completion_ids)
+
+    config = settings_for(llama, tmp_path / "out", run__max_steps=5, data__train=str(path), data__drop_invalid=True)
+    with pytest.raises(UserError, match=r"a\.jsonl: the file changed"):
+        train(config, rewards=[rewriting])
+    last = max(line["step"] for line in trajectories(tmp_path / "out"))
+    assert [int(folder.name.split("-")[1]) for folder in (tmp_path / "out/checkpoints").glob("step-*")] == [last]
+    path.write_text(old)
+    train(config, rewards=[rewriting])
+    samples = trajectories(tmp_path / "out")
+    assert {line["step"] for line in samples} == {1, 2, 3, 4, 5}
+    assert all("old" in str(line["prompt"]) for line in samples)
 
 
 def test_lines_longer_than_a_piece_are_indexed_whole(tmp_path):

@@ -18,7 +18,7 @@ from huggingface_hub import DatasetCard
 from lightrft_like.config import Source
 from lightrft_like.data.compression import unpacked
 from lightrft_like.data.names import FORMATS, format_of, uncompressed_name
-from lightrft_like.data.splits import ALL, HELD_OUT, TRAINING, choose_split, split_word, words_of
+from lightrft_like.data.splits import ALL, HELD_OUT, TRAINING, choose_split, split_words, words_of
 from lightrft_like.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
@@ -53,8 +53,8 @@ def files_of_glob(path: Path, source: Source, role: str) -> Found:
     files, column = _data_files(folder, pattern, role), None
     if source.split:
         files, column = _choose_files(folder, files, source.split, role)
-    elif split_word(pattern) is None:
-        _refuse_other_split(folder, files, role)
+    elif not split_words(pattern):
+        _refuse_other_split(folder, files, files, role)
     _check_shards(files, role, expected=lambda shard: shard.match(path.name))
     return _logged(folder, _without_copies(files, role), role), column
 
@@ -134,8 +134,8 @@ def _choose_files(folder: Path, files: list[Path], wanted: str | None, role: str
     unplaced = set(files).difference(*splits.values())
     others = defaultdict(list)
     for file in sorted(unplaced):
-        if word := split_word(names[file]):
-            others["train" if word in TRAINING else word].append(file)
+        if words := split_words(names[file]):
+            others["train" if words[-1] in TRAINING else words[-1]].append(file)
     splits = others | splits
     if wanted and wanted not in splits:
         whole_word = re.compile(rf"(?<![a-z]){re.escape(words_of(wanted))}(?![a-z])")
@@ -145,7 +145,7 @@ def _choose_files(folder: Path, files: list[Path], wanted: str | None, role: str
         return files, wanted
     chosen = splits[choose_split(splits, role, wanted, str(folder))]
     if not wanted:
-        _refuse_other_split(folder, chosen, role)
+        _refuse_other_split(folder, chosen, files, role)
     if left_out := sorted(set(files).difference(*splits.values())):
         log.warning("data.%s: leaving out files that belong to no split: %s.", role, _names(folder, left_out))
     return chosen, None
@@ -177,9 +177,20 @@ def _splits_by_datasets(names: dict[Path, str]) -> dict[str, list[Path]]:
         memory.rm(root, recursive=True)
 
 
-def _refuse_other_split(folder: Path, files: Sequence[Path], role: str) -> None:
+def _refuse_other_split(folder: Path, chosen: Sequence[Path], files: Sequence[Path], role: str) -> None:
+    """`datasets` puts test_from_train.jsonl into both splits, and trains on train/test.jsonl."""
     other, kind = (TRAINING, "training") if role == "eval" else (HELD_OUT, "held-out")
-    if strays := [file for file in files if split_word(_relative(folder, file)) in other]:
+    words = {file: split_words(_relative(folder, file)) for file in files}
+    # A word that all files have, as in eval_tasks_train.jsonl and eval_tasks_test.jsonl, tells nothing.
+    common = set.intersection(*map(set, words.values()))
+    strays = []
+    for file in chosen:
+        telling = set(words[file][-1:])
+        if role != "eval":
+            telling |= set(words[file]) - common
+        if telling.intersection(other):
+            strays.append(file)
+    if strays:
         raise UserError(
             f"data.{role}: by their names, these files in '{folder}' are {kind} data: {_names(folder, strays)}. "
             f"Name the files to use, or a split, as {{path: ..., split: ...}}; the split '{ALL}' takes every file."

@@ -3,7 +3,6 @@
 import ast
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -80,33 +79,30 @@ def check_size(row: Any) -> None:
     raise RowError(TOO_DEEP)
 
 
-def check_text(example: Example) -> None:
-    """Of what the model reads, and the answer. Other columns may hold anything."""
+def checked_text(example: Example) -> str:
+    """What the model reads, and the answer, as one string. Other columns may hold anything."""
+    texts: list[str] = []
     for side in example.sides or [example]:
-        texts = list(_texts(side.messages))
-        if side.tools:
-            texts += _texts(side.tools)
-        if sum(map(len, texts)) > MAX_TEXT:
+        own = _texts([side.messages, side.tools])
+        if sum(map(len, own)) > MAX_TEXT:
             raise RowError(f"its text has more than {MAX_TEXT:,} characters, which is the limit for a row")
-        if not example.recorded:  # a run's own samples are what they are
-            _refuse_lost_backslashes(texts)
+        texts += own
     answer = example.columns.get("answer")
-    if isinstance(answer, str | list) and not example.recorded:
-        _refuse_lost_backslashes([text for text in _texts([answer]) if len(text) <= MAX_TEXT])
+    texts += _texts([answer]) or [str(answer)]
+    text = "\0".join(texts)
+    if not example.recorded and (match := escapes.IN_DATA.search(text)):  # a run's own samples are what they are
+        raise RowError(f"it holds {escapes.describe(match)}; in JSON and Python strings, double the backslash")
+    return text
 
 
-def _texts(container: Any) -> Iterator[str]:
+def _texts(container: Any) -> list[str]:
+    texts = []
     for item in container.values() if isinstance(container, dict) else container:
         if isinstance(item, str):
-            yield item
+            texts.append(item)
         elif isinstance(item, (dict, list, tuple)):
-            yield from _texts(item)
-
-
-def _refuse_lost_backslashes(texts: list[str]) -> None:
-    for text in texts:
-        if match := escapes.IN_DATA.search(text):
-            raise RowError(f"it holds {escapes.describe(match)}; in JSON and Python strings, double the backslash")
+            texts += _texts(item)
+    return texts
 
 
 def check_expansion(path: Path, stored: int, expanded: int) -> None:

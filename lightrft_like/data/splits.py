@@ -18,14 +18,13 @@ _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(TRAINING + HELD_OUT)}|h[eo]ld[-
 
 
 def words_of(name: str) -> str:
-    """In lower case, with the words of 'MathTest' apart."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    """In lower case, with the words of 'MathTest' apart. 'HumanEval' and 'WebDev' stay whole."""
+    return re.sub(r"(?<=[a-z])(?=Train|Test)", "_", name).lower()
 
 
-def split_word(name: str) -> str | None:
-    """The last word of a name that tells a split: 'test' for 'TestSet', and 'train' for 'eval_tasks/train-01.csv'."""
-    words = _SPLIT_WORD.findall(words_of(name))
-    return re.sub(r"[-_ ]", "", words[-1]) if words else None
+def split_words(name: str) -> list[str]:
+    """The words of a name that tell a split: ['eval', 'train'] for 'eval_tasks/TrainSet-01.csv'."""
+    return [re.sub(r"[-_ ]", "", word) for word in _SPLIT_WORD.findall(words_of(name))]
 
 
 def choose_split(available: Collection[str], role: str, wanted: str | None, name: str) -> str:
@@ -41,10 +40,11 @@ def choose_values(counts: Mapping[str, int], role: str, wanted: str | None, name
 
     `counts` has the number of rows for each value, and for "" those without one. `wanted` is the source's `split`.
     """
-    training = {value for value in counts if split_word(value) in TRAINING}
-    held_out = {value for value in counts if split_word(value) in HELD_OUT}
-    unknown = counts.keys() - training - held_out - {""}
-    if wanted == ALL or not (training or held_out):
+    named = {value for value in counts if split_words(value)}
+    training = {value for value in named if set(split_words(value)) <= set(TRAINING)}
+    held_out = named - training
+    unknown = counts.keys() - named - {""}
+    if wanted == ALL or not named:
         return set(counts)
     if training and held_out:
         chosen = held_out if role == "eval" else training
@@ -58,10 +58,10 @@ def choose_values(counts: Mapping[str, int], role: str, wanted: str | None, name
         missing = "held-out" if role == "eval" else "training"
         raise UserError(
             f"data.{role}: the split column of '{name}' marks no {missing} rows; it has {_listed(counts, counts)}. "
-            "Name the split to use, as {path: ..., split: ...}, or remove the column."
+            f"Name the split to use, or '{ALL}', as {{path: ..., split: ...}}; or remove the column."
         )
     if left_out := counts.keys() - chosen:
-        level = logging.INFO if left_out <= training | held_out else logging.WARNING
+        level = logging.INFO if left_out <= named else logging.WARNING
         taken, rest = _listed(chosen, counts), _listed(left_out, counts)
         log.log(level, "data.%s: by the split column of '%s', taking %s and leaving out %s.", role, name, taken, rest)
     return chosen

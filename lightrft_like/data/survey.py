@@ -15,7 +15,7 @@ from lightrft_like.data.dataset import Dataset, InvalidRow
 from lightrft_like.data.decoding import stored_size
 from lightrft_like.data.fingerprints import row_digest
 from lightrft_like.data.lengths import text_tokens_of
-from lightrft_like.data.limits import check_text
+from lightrft_like.data.limits import checked_text
 from lightrft_like.data.splits import choose_values
 from lightrft_like.data.types import Example, MediaKind, Prompt
 from lightrft_like.distributed import World
@@ -109,10 +109,11 @@ def _rows_of_role(dataset: Dataset, usable: np.ndarray, findings: list[_Findings
     rows = []
     for index, (name, span) in enumerate(dataset.source_ranges()):
         own = np.flatnonzero(usable[span.start : span.stop]) + span.start
-        if not len(own):
-            raise UserError(f"data.{dataset.role}: '{name}' has no usable rows")
-        counts = {values[number]: count for number, count in enumerate(np.bincount(splits[own]).tolist()) if count}
         wanted = dataset.sources[index].split if dataset.sources else None
+        if not len(own):
+            in_split = f" in the split '{wanted}'" if wanted else ""
+            raise UserError(f"data.{dataset.role}: '{name}' has no usable rows{in_split}")
+        counts = {values[number]: count for number, count in enumerate(np.bincount(splits[own]).tolist()) if count}
         chosen = choose_values(counts, dataset.role, wanted, name)
         rows.append(own[np.isin(splits[own], [numbers[value] for value in chosen])])
     return rows
@@ -138,7 +139,7 @@ def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -
             # Also a row that is then dropped, since dropping may change on a resume.
             found.fingerprint += row_digest(dataset, row, example)
             with dataset.naming(row):
-                check_text(example)
+                text = checked_text(example)
                 check(example)
                 if example.recorded and not example.media:
                     dataset.group(row)  # its ids must be this tokenizer's
@@ -156,7 +157,7 @@ def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -
         found.columns.update(example.columns)
         found.labels.update(example.labels)
         found.origins.update(example.origins.items())
-        found.contents[index] = _content_hash(example)
+        found.contents[index] = _content_hash(example, text)
         split = example.columns.get("split")
         value = "" if is_blank(split) else str(split).strip()
         found.splits[index] = found.split_values.setdefault(value, len(found.split_values))
@@ -169,14 +170,14 @@ def _gives_up(dataset: Dataset, found: _Findings) -> bool:
     return len(found.errors) >= _MOST_ERRORS and not dataset.config.drop_invalid
 
 
-def _content_hash(example: Example) -> int:
-    """Of the text, the answer and the media's paths. It is 0 where media is embedded, which would be slow to hash."""
-    sources = [media.source for media in example.all_media]
-    if not all(isinstance(source, Path) for source in sources):
-        return 0
-    texts = [side.messages for side in example.sides or [example]]
-    content = ascii((texts, sources, example.columns.get("answer")))
-    return int.from_bytes(hashlib.blake2b(content.encode(), digest_size=8).digest())
+def _content_hash(example: Example, text: str) -> int:
+    """Of the text and the media's paths. It is 0 where media is embedded, which would be slow to hash."""
+    digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=8)
+    for media in example.all_media:
+        if not isinstance(media.source, Path):
+            return 0
+        digest.update(bytes(media.source))
+    return int.from_bytes(digest.digest())
 
 
 def _measure_media(

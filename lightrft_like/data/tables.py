@@ -40,7 +40,7 @@ class Table:
         row = self.rows[index]
         if isinstance(row, RowError):
             raise row
-        if not isinstance(row, str | Mapping):
+        if not isinstance(row, (dict, str, Mapping)):
             raise RowError(f"expected an object with named columns, not {type(row).__name__}")
         columns = {"prompt": row} if isinstance(row, str) else dict(row)
         limits.check_size(columns)
@@ -117,7 +117,7 @@ class JsonLines:
         return len(self.lines)
 
     def __getitem__(self, index: int) -> Any:
-        if not 0 <= index < len(self):
+        if not 0 <= index < len(self.lines):
             raise IndexError(index)
         try:
             return limits.parse_json(self._line(index).decode().removeprefix("\N{BYTE ORDER MARK}"))
