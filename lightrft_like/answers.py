@@ -1,20 +1,24 @@
-"""Finding the final answer in a completion or a reference."""
+"""Finding the final answer in a completion or a reference. Everything here takes time linear in the text."""
 
 import re
-from decimal import Decimal
+from collections.abc import Sequence
 from typing import Any
 
-_ANSWER_TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
-_BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|\\[{}]|[{}]")
-_HASHES = re.compile(r"(?<!#)####[ \t]*([^#\s][^\n]*)\s*\Z")
-_EXPONENT = re.compile(r"-?\d(\.\d+)?[Ee][+-]\d\d", re.ASCII)  # as spreadsheets and Python write a number
+Span = tuple[int, int, int, int]  # a mark's start, its content's start and end, and the mark's end
+
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_ANSWER_TAG = re.compile(r"(?P<opening><answer>|<\|begin_of_box\|>)|</answer>|<\|end_of_box\|>", re.IGNORECASE)
+_BOX_OR_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*+\{)|\\[{}]|[{}]")
+_MATH_DELIMITER = re.compile(r"\$|\\[()\[\]]|\\q?quad|\\text\b|[{}*]")
+_CONNECTIVE = re.compile(r"[ ,/]*+|[\s,]*+(?:(?P<either>or(?: maybe| perhaps)?|或者?)|and|和)\s*+", re.IGNORECASE)
+_HASHES = re.compile(r"(?<!#)####(?!#)(.*)")
 
 _WINNER = re.compile(r"(?:(?:response|answer|image|video|audio|candidate) ?)?([12ab])(?: is (?:the )?better)?")
 _TIE = re.compile(r"(?:a )?tie|same|equal|both(?: are)? equal(?:ly good)?")
 
 
 def text_of(value: Any) -> str:
-    """A completion or prompt as text, whether it came as a string or as messages."""
+    """A string, or the text of the last of a list of messages."""
     if isinstance(value, list):
         value = value[-1].get("content") or "" if value else ""
     if isinstance(value, list):
@@ -22,20 +26,53 @@ def text_of(value: Any) -> str:
     return str(value)
 
 
-def conclusion(text: str) -> str:
-    """What follows the reasoning. The opening tag may have been part of the prompt."""
-    reasoning, _, rest = text.rpartition("</think>")
-    return rest if rest.strip() else reasoning
+def response_of(completion: Any, prompt: Any = "") -> str:
+    """The model's last turn, with its reasoning after a <think> tag even if the prompt held that tag."""
+    opened_by_prompt = text_of(prompt).rstrip().endswith("<think>")
+    if isinstance(completion, list):
+        # An episode may end with a tool's output, which is not the model's answer.
+        turns = [message for message in completion if message.get("role", "assistant") == "assistant"]
+        if not turns:
+            return ""
+        text = text_of(turns)
+        for field in _REASONING_FIELDS:
+            if turns[-1].get(field) and "</think>" not in text:
+                return f"<think>{turns[-1][field]}</think>{text}"
+        opened_by_prompt = opened_by_prompt and (len(turns) == 1 or "</think>" in text)
+    else:
+        text = "" if completion is None else str(completion)
+    if opened_by_prompt and not text.lstrip().startswith("<think>"):
+        return f"<think>{text}"
+    return text
+
+
+def responses_of(completions: Sequence[Any], columns: dict[str, Any]) -> list[str]:
+    """`columns` are the other keyword arguments of a reward function."""
+    prompts = columns.get("rendered_prompts") or columns.get("prompts") or [""] * len(completions)
+    return [response_of(completion, prompt) for completion, prompt in zip(completions, prompts, strict=True)]
+
+
+def conclusion(response: str) -> str:
+    """What follows the reasoning. It is empty if the reasoning was cut off: a guess in there is no answer."""
+    rest = response.rpartition("</think>")[2]
+    return "" if "<think>" in rest else rest
 
 
 def marked_answer(text: str) -> str | None:
-    """The last answer that is marked as one: in answer tags, in a box, or after a closing ####."""
-    if tagged := _ANSWER_TAGS.findall(text):
-        return _last_box(tagged[-1]) or tagged[-1].strip()
-    if (boxed := _last_box(text)) is not None:
-        return boxed
+    """The last answer in answer tags, else in a box, else after #### on the last line.
+
+    It is empty if the only mark was cut off, and None if there is no mark.
+    """
+    if tags := _tags(text):
+        tagged = _last_marked(text, tags)
+        boxes = _boxes(tagged)
+        return _last_marked(tagged, boxes) if boxes else tagged
+    if boxes := _boxes(text):
+        return _last_marked(text, boxes)
     # Only on the last line, because Markdown headings look the same.
-    return hashes[1].strip() if (hashes := _HASHES.search(text)) else None
+    if hashes := _HASHES.search(text.rstrip().rpartition("\n")[2]):
+        return hashes[1].strip()
+    return "" if "\\boxed{" in text or "<answer>" in text else None
 
 
 def final_answer(text: str) -> str:
@@ -43,9 +80,8 @@ def final_answer(text: str) -> str:
     return text.strip() if marked is None else marked
 
 
-def concluded_answer(text: str) -> str:
-    """Nothing, if the reasoning was cut off: an answer that it quotes is no verdict."""
-    return "" if text.count("<think>") > text.count("</think>") else final_answer(conclusion(text))
+def concluded_answer(response: str) -> str:
+    return final_answer(conclusion(response))
 
 
 def read_verdict(text: str) -> float | None:
@@ -56,27 +92,43 @@ def read_verdict(text: str) -> float | None:
     return 0.5 if _TIE.fullmatch(answer) else None
 
 
-def references_of(answer: Any) -> list[str]:
-    """The acceptable answers in a row's `answer`, which may be a worked solution, a number or a list."""
-    if isinstance(answer, str) and re.match(r"""\s*\[\s*["']""", answer):  # a list, as a CSV cell holds it
-        answer = [single or double for single, double in re.findall(r"""'([^']*)'|"([^"]*)\"""", answer)]
-    answer = answer.tolist() if hasattr(answer, "tolist") else answer
-    values = answer if isinstance(answer, list | tuple) else [answer]
-    # A column of whole numbers becomes floats as soon as one cell is empty.
-    texts = [
-        f"{Decimal(str(value)).normalize():f}" if isinstance(value, float) or _EXPONENT.fullmatch(str(value)) else value
-        for value in values
-    ]
-    return [final_answer(str(text)) for text in texts if text is not None and str(text).strip()]
+def _tags(text: str) -> list[Span]:
+    spans, opening = [], None
+    for tag in _ANSWER_TAG.finditer(text):
+        if tag["opening"]:
+            opening = tag
+        elif opening:
+            spans.append((opening.start(), opening.end(), tag.start(), tag.end()))
+            opening = None
+    return spans
 
 
-def _last_box(text: str) -> str | None:
-    opened: list[int | None] = []  # where each open box's content starts; None for an ordinary brace
-    last = None
-    for match in _BOX_OR_BRACE.finditer(text):
-        if match[0] == "}":
-            if opened and (start := opened.pop()) is not None:
-                last = text[start : match.start()].strip()
-        elif match[0] not in ("\\{", "\\}"):
-            opened.append(None if match[0] == "{" else match.end())
-    return last
+def _boxes(text: str) -> list[Span]:
+    """The closed boxes that hold no other box."""
+    spans: list[Span] = []
+    opened: list[re.Match[str]] = []
+    for token in _BOX_OR_BRACE.finditer(text):
+        if token["box"] or token[0] == "{":
+            opened.append(token)
+        elif token[0] == "}" and opened:
+            opening = opened.pop()
+            if opening["box"] and not (spans and spans[-1][0] > opening.start()):
+                spans.append((opening.start(), opening.end(), token.start(), token.end()))
+    return spans
+
+
+def _last_marked(text: str, spans: list[Span]) -> str:
+    """The last mark's content. Marks that stand side by side are one answer: a list, or a hedge."""
+    spans = [span for span in spans if text[span[1] : span[2]].strip()]  # an empty one quotes the instruction
+    contents: list[str] = []
+    separator, next_start = ", ", None
+    for start, content_start, content_end, end in reversed(spans):
+        if next_start is not None:
+            connective = _CONNECTIVE.fullmatch(_MATH_DELIMITER.sub("", text[end:next_start]))
+            if not connective:
+                break
+            if connective["either"]:
+                separator = " or "
+        contents.append(text[content_start:content_end].strip())
+        next_start = start
+    return separator.join(dict.fromkeys(reversed(contents)))

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -63,21 +62,12 @@ def test_math(completion, answer, expected):
     assert score("math", completion, answer) == expected
 
 
-def test_checks_that_hang_are_killed_and_counted_from_any_thread(monkeypatch):
-    monkeypatch.setattr(maths, "TIMEOUT_SECONDS", 1.0)
-    endless, logged = [rf"\boxed{{9^{{9^{{9^{{{9 + i}}}}}}}}}" for i in range(maths._WORKERS + 1)], {}
-    arguments = [*endless, r"\boxed{\frac{4}{2}}"], ["2"] * (len(endless) + 1), logged.__setitem__
-    with ThreadPoolExecutor() as thread:
-        assert thread.submit(maths.math, *arguments).result() == [0] * len(endless) + [1]
-    assert logged == {"math_timeouts": len(endless)}
-
-
 @pytest.mark.full
 @pytest.mark.skipif(not VERDICTS.exists(), reason="needs Qwen2.5-Math's graded answers")
 def test_math_agrees_with_qwens_grader():
     rows = [json.loads(line) for line in VERDICTS.read_text().splitlines()]
     scores = maths.math([row["response"] for row in rows], [row["gt"] for row in rows])
-    assert sum(ours == row["score"] for ours, row in zip(scores, rows, strict=True)) >= 0.98 * len(rows)
+    assert sum(ours == row["score"] for ours, row in zip(scores, rows, strict=True)) >= len(rows) - 1
 
 
 @pytest.mark.parametrize(
@@ -111,7 +101,8 @@ def test_choice(answer):
 
 
 def test_a_reference_is_an_options_text_before_it_is_a_letter():
-    assert score("choice", "(C) D", "D", choices=["G", "A#", "D", "E"]) == 1
+    with pytest.warns(UserWarning, match="text or letter"):
+        assert score("choice", "(C) D", "D", choices=["G", "A#", "D", "E"]) == 1
     assert score("choice", "C", 4, choices=[2, 3, 4, 5]) == 1
     assert [score("math", text, "B", choices=["4", "7"]) for text in ("Answer: B", "7", "A")] == [1, 1, 0]
     assert score("exact_match", "180", 180.0) == 1

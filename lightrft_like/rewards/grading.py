@@ -1,23 +1,48 @@
-"""The `accuracy` reward, which grades each row by its kind, and the vote among a question's answers."""
+"""The `accuracy` reward, which grades each row by its kind; checks of keys; and the vote among answers."""
 
 import re
+import string
+import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import combinations
 from statistics import fmean
 from typing import Any, Literal
 
-from lightrft_like.answers import conclusion, final_answer, marked_answer, references_of, text_of
+from lightrft_like.answers import concluded_answer, conclusion, response_of, responses_of
 from lightrft_like.rewards import maths, rules
+from lightrft_like.rewards.matching.keys import UnusableKey, references_of
+from lightrft_like.rewards.matching.options import option_keys, options_of
+from lightrft_like.rewards.matching.picks import option_in
+from lightrft_like.rewards.matching.quantities import MAX_LENGTH, quantity_of, tidied
+from lightrft_like.rewards.matching.text import normal
+from lightrft_like.rewards.matching.units import measure
+from lightrft_like.rewards.matching.values import final_value, has_words, stated_value
 
 Kind = Literal["choice", "math", "text"]
-_FORMULA = re.compile(r"[\d\\^=+]|^-?[a-z](\s*[-/*]\s*[a-z])+$|^-[a-z]$")
+_FORMULA = re.compile(r"[\d\\^=+]|^-?[a-z](?: ?[-/*] ?[a-z])++$|^-[a-z]$")
+_CODE = re.compile(r"[A-Z]++-?\d[A-Za-z\d]*+|[A-Z]\++")  # H2O, B-52 or C++
+_GRADER_OF: dict[Kind, Callable[..., Any]] = {"choice": rules.choice, "math": maths.math, "text": rules.exact_match}
 
 
-def kind_of(reference: Any, choices: Sequence[Any] | None) -> Kind:
-    texts = references_of(reference)
-    if choices or (texts and all(re.fullmatch(r"\(?[A-J]\)?", text) for text in texts)):
+def kind_of(answer: Any, choices: Sequence[Any] | None) -> Kind:
+    references = references_of(answer)
+    if (choices is not None and len(choices)) or (references and all(map(maths.is_letter, references))):
         return "choice"
-    return "math" if any(_FORMULA.search(text) for text in texts) else "text"
+    return "math" if any(map(_is_mathematical, references)) else "text"
+
+
+def _is_mathematical(reference: str) -> bool:
+    """A number, a quantity or a formula, but not a name with a number in it, such as Apollo 11 or 12 Monkeys."""
+    if stated_value(reference):
+        return True
+    if len(reference) > MAX_LENGTH:
+        return False
+    quantity = quantity_of(tidied(reference))
+    if quantity.unit[:1].isupper() and not measure(quantity.unit):
+        return False
+    formula = re.sub(r"\b(?:or|and)\b", ",", quantity.expression)
+    return bool(_FORMULA.search(formula)) and not _CODE.fullmatch(formula) and not has_words(formula)
 
 
 def accuracy(
@@ -25,31 +50,99 @@ def accuracy(
     answer: Sequence[Any],
     choices: Sequence[Any] | None = None,
     log_metric: Callable[[str, float], None] | None = None,
-    **_: Any,
+    **columns: Any,
 ) -> list[float | None]:
     """`choice` for a row with options or a letter, `math` for a number or a formula, and else `exact_match`."""
-    options = choices or [None] * len(answer)
-    kinds = [kind_of(*row) for row in zip(answer, options, strict=True)]
-    graders: dict[Kind, Callable[..., Any]] = {"choice": rules.choice, "math": maths.math, "text": rules.exact_match}
+    responses, rows = responses_of(completions, columns), rules.rows_of(answer, choices, columns)
+    kinds = [kind_of(row.answer, row.choices) for row in rows]
     scores: dict[int, float | None] = {}
     for kind in set(kinds):
-        rows = [index for index, own in enumerate(kinds) if own == kind]
-        texts, references, own = ([column[index] for index in rows] for column in (completions, answer, options))
-        scores |= zip(rows, graders[kind](texts, references, choices=own, log_metric=log_metric), strict=True)
-    return [scores[index] for index in range(len(kinds))]
+        indices = [index for index, own in enumerate(kinds) if own == kind]
+        own_responses, own_rows = [responses[index] for index in indices], [rows[index] for index in indices]
+        scores |= zip(indices, _grade(_GRADER_OF[kind], own_responses, own_rows, log_metric), strict=True)
+    return [scores[index] for index in range(len(rows))]
+
+
+GRADERS = (accuracy, maths.math, rules.choice, rules.exact_match, rules.verdict)
+
+
+def _grade(
+    grader: Callable[..., Any],
+    responses: list[str],
+    rows: list[rules.Row],
+    log_metric: Callable[[str, float], None] | None = None,
+) -> list[float | None]:
+    # The responses already have the <think> tag that a prompt may have held.
+    names = {name for row in rows for name in row.columns} - {"completions", "prompts", "rendered_prompts"}
+    arguments: dict[str, Any] = {name: [row.columns.get(name) for row in rows] for name in names}
+    arguments["answer"] = [row.answer for row in rows]
+    arguments["choices"] = [row.choices for row in rows]
+    arguments["log_metric"] = log_metric
+    return grader(responses, **arguments)
+
+
+def key_problem(
+    function: Callable[..., Any], answer: Any, choices: Sequence[Any] | None, columns: Mapping[str, Any] | None = None
+) -> str | None:
+    """Why a built-in grader cannot use a row's key. The row's `columns` may tell how its key is to be read."""
+    if function not in GRADERS:
+        return None
+    try:
+        references_of(answer)
+        if function in (rules.exact_match, rules.verdict) or not (options := options_of(choices)):
+            return None
+        return next((key.problem for key in option_keys(answer, options, columns or {}) if key.problem), None)
+    except UnusableKey as error:
+        return str(error)
+
+
+def keys_failing_themselves(
+    function: Callable[..., Any],
+    answers: Sequence[Any],
+    choices: Sequence[Any] | None,
+    columns: Sequence[Mapping[str, Any]] | None = None,
+) -> list[int]:
+    """The rows whose own key, given as the response, does not earn 1. Rows without a key are left out."""
+    if function not in GRADERS:
+        return []
+    failing, indices, responses, rows = [], [], [], []
+    for index, answer in enumerate(answers):
+        row = rules.Row(answer, None if choices is None else choices[index], columns[index] if columns else {})
+        try:
+            own = _own_responses(function, row)
+        except UnusableKey:
+            failing.append(index)
+            continue
+        indices += [index] * len(own)
+        responses += own
+        rows += [row] * len(own)
+    with warnings.catch_warnings(action="ignore"):  # `key_problem` reports what they would say
+        scores = _grade(function, responses, rows)
+    return sorted({*failing, *(index for index, score in zip(indices, scores, strict=True) if score != 1)})
+
+
+def _own_responses(function: Callable[..., Any], row: rules.Row) -> list[str]:
+    texts = references_of(row.answer)
+    if function not in (rules.exact_match, rules.verdict) and (options := options_of(row.choices)):
+        keys = option_keys(row.answer, options, row.columns)
+        texts = [key.text if key.index is None else _label(key.index, options) for key in keys]
+    return [f"<answer>{text}</answer>" for text in texts]
+
+
+def _label(index: int, options: list[str]) -> str:
+    return f"({string.ascii_uppercase[index]})" if index < 26 else options[index]
 
 
 def answer_in(completion: Any, kind: Kind, choices: Sequence[Any] | None) -> str | None:
     """What a response commits to, as the reward of that kind reads it."""
-    text = conclusion(text_of(completion))
+    response = response_of(completion)
     if kind == "choice":
-        picked = rules.picked_option(final_answer(text), [rules.normal(str(option)) for option in choices or ()])
-        return chr(ord("A") + picked) if isinstance(picked, int) else None
+        options = options_of(choices)
+        picked = option_in(conclusion(response), options)
+        return None if picked is None else _label(picked, options).strip("()")
     if kind == "text":
-        return rules.normal(final_answer(text)) or None
-    found = maths.final_value(text)
-    prose = marked_answer(text) is None and re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}(\s+[a-zA-Z]|[.!?]?$)", found)
-    return None if prose else found or None
+        return normal(concluded_answer(response)) or None
+    return final_value(conclusion(response)) or None
 
 
 def majority(answers: Sequence[str | None], right: Sequence[bool], kind: Kind) -> float:
@@ -57,11 +150,13 @@ def majority(answers: Sequence[str | None], right: Sequence[bool], kind: Kind) -
     votes = Counter((answer, correct) for answer, correct in zip(answers, right, strict=True) if answer is not None)
     if len(verdicts := {correct for _, correct in votes}) < 2:
         return float(verdicts == {True})
+    ranked = [vote for vote, _ in votes.most_common()]
+    equal: Mapping[tuple[str, str], bool | None] = {}
+    if kind == "math":  # equal values got the same verdict, so only those need comparing
+        equal = maths.equal([(one[0], other[0]) for one, other in combinations(ranked, 2) if one[1] == other[1]])
     blocs: dict[str, list[bool]] = {}
-    for (answer, correct), count in votes.most_common():
-        # Equal values got the same verdict, so only those need the slow comparison.
-        rivals = (own for own, members in blocs.items() if kind == "math" and members[0] == correct)
-        leader = answer if answer in blocs else next((own for own in rivals if maths.equal(own, answer)), answer)
-        blocs.setdefault(leader, []).extend([correct] * count)
+    for answer, correct in ranked:
+        leader = next((own for own in blocs if own == answer or equal.get((own, answer))), answer)
+        blocs.setdefault(leader, []).extend([correct] * votes[answer, correct])
     most = max(map(len, blocs.values()))
     return fmean(fmean(members) for members in blocs.values() if len(members) == most)

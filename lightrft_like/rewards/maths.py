@@ -1,36 +1,27 @@
-"""The `math` reward. Symbolic checks can run for ever, so they run in processes that can be killed."""
+"""The `math` reward. Numbers are compared here; only what needs algebra goes to the worker processes."""
 
-import atexit
-import json
-import os
-import queue
 import re
-import select
-import subprocess
-import sys
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from decimal import Decimal
-from fractions import Fraction
-from pathlib import Path
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from lightrft_like.answers import conclusion, marked_answer, references_of, text_of
-from lightrft_like.rewards.rules import choice
+from lightrft_like.answers import conclusion, final_answer, marked_answer, responses_of
+from lightrft_like.rewards import rules
+from lightrft_like.rewards.matching import symbolic, units
+from lightrft_like.rewards.matching.keys import references_of
+from lightrft_like.rewards.matching.options import option_keys, options_of
+from lightrft_like.rewards.matching.picks import option_in
+from lightrft_like.rewards.matching.quantities import MAX_LENGTH, Quantity, quantity_of, same_quantity
+from lightrft_like.rewards.matching.symbolic import Pair
+from lightrft_like.rewards.matching.text import bare, normal
+from lightrft_like.rewards.matching.values import final_value, has_words, marked_value
 
-TIMEOUT_SECONDS = 5.0
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
-_PLAIN_NUMBER = re.compile(rf"-?(?:{_DIGITS})", re.ASCII)
-_LAST_NUMBER = re.compile(rf"(?:(?<![\w)])-\$?)?(?:{_DIGITS})(?:/\d+)?", re.ASCII)
-_MATHS = re.compile(
-    r"\\\((.+?)\\\)|\\\[(.+?)\\\]|\$\$(.+?)\$\$|(?<![\\\d])\$(?=\S)([^$\n]+?)(?<=\S)\$(?!\d)", re.DOTALL
-)
-_WORDS = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{2,} +[a-zA-Z\d$]|\d +[a-zA-Z]{3,}")
-_SPACED_THOUSANDS = re.compile(r"-?\d{1,3}(?:\s\d{3})+(?:\.\d+)?")
-_MAGNITUDES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-_SCALED = re.compile(rf"(?<![\d.,])(\d{{1,9}}(?:\.\d{{1,9}})?) +({'|'.join(_MAGNITUDES)})\b")
-_ASCII = {ord("\N{MINUS SIGN}"): ord("-")} | {code + 0xFEE0: code for code in b"0123456789.-/"}  # full-width forms
-_TAIL = 2000  # an unmarked answer is near the end; marked ones are found anywhere
+# Dates, ranges, versions and times of day. As arithmetic, 2024-01-05 would equal 2024-05-01.
+_NOT_ARITHMETIC = re.compile(r"\d++(?:-\d++)++|\d++(?:[./]\d++){2,}|\d\d?(?::[0-5]\d)++")
+_E_NOTATION = re.compile(r"(?<=\d)[eE]\+?(-?\d++)")
+_NUMBERS_APART = re.compile(r"-?[\d.]++(?: [\d.]++)++")
+_ATTACHED_UNIT = re.compile(r"(?<=\d)(?=[msghL](?:\^\{?[23]\}?)?$)")
+_OPTION_LABEL = re.compile(r"^\([A-E]\) ?")  # competition solutions end in "(B) 12"
+_PLAIN_NUMBER = re.compile(r"-?[\d.,]++")
 
 
 def math(
@@ -38,94 +29,97 @@ def math(
     answer: Sequence[Any],
     log_metric: Callable[[str, float], None] | None = None,
     choices: Sequence[Any] | None = None,
-    **_: Any,
+    **columns: Any,
 ) -> list[float | None]:
-    """1 if the final answer equals the reference mathematically, else 0, as also when the check times out."""
-    cases = [
-        [(_tidied(reference), final_value(text_of(completion))) for reference in references_of(references)]
-        for completion, references in zip(completions, answer, strict=True)
+    """1 if the final answer equals the key mathematically, else 0, as also when the check runs out of time."""
+    rows = rules.rows_of(answer, choices, columns)
+    checks = [
+        _checks(conclusion(response), row)
+        for response, row in zip(responses_of(completions, columns), rows, strict=True)
     ]
-    distinct = list(dict.fromkeys(case for alternatives in cases for case in alternatives))
-    with ThreadPoolExecutor(_WORKERS) as threads:
-        verdicts = dict(zip(distinct, threads.map(lambda case: equal(*case), distinct), strict=True))
+    verdicts = equal({pair for own in checks if isinstance(own, list) for pair in own})
+    scores: list[float | None] = []
+    timeouts = 0
+    for own in checks:
+        if isinstance(own, list):
+            scores.append(float(any(verdicts[pair] for pair in own)))
+            timeouts += not scores[-1] and any(verdicts[pair] is None for pair in own)
+        else:
+            scores.append(own)
     if log_metric:
-        log_metric("math_timeouts", sum(any(verdicts[case] is None for case in options) for options in cases))
-    scores = [float(any(verdicts[case] for case in options)) if options else None for options in cases]
-    for index, options in enumerate(choices or ()):  # sets such as MATH-Vision mix open and lettered questions
-        if options and re.fullmatch(r"\(?[A-Z]\)?", str(answer[index])):
-            (scores[index],) = choice([completions[index]], [answer[index]], [options])
+        log_metric("math_timeouts", timeouts)
     return scores
 
 
-def final_value(completion: str) -> str:
-    """The marked answer; failing that, the last formula or number."""
-    marked = marked_answer(text := conclusion(completion))
-    text = _tidied(text[-_TAIL:] if marked is None else marked)
-    if marked is not None and (len(text) > _TAIL or not _WORDS.search(_bare(text))):
-        return text
-    formulas, numbers = list(_MATHS.finditer(text)), list(_LAST_NUMBER.finditer(text))
-    loose = [number for number in numbers if not any(f.start() <= number.start() < f.end() for f in formulas)]
-    found = sorted([*formulas, *loose], key=lambda match: match.start())
-    if marked is not None and len(found) > 1:
-        return ""  # a sentence with several values, such as "3 or 4", commits to none of them
-    return next((group for group in found[-1].groups() if group), found[-1][0].replace("$", "")) if found else text
-
-
-def _tidied(text: str) -> str:
-    text = text.strip().translate(_ASCII)
-    text = _SCALED.sub(lambda match: f"{Decimal(match[1]).scaleb(_MAGNITUDES[match[2]]):f}", text)
-    return "".join(text.split()) if _SPACED_THOUSANDS.fullmatch(text) else text
-
-
-def _bare(answer: str) -> str:
-    """Empty for LaTeX, in which words are units and conditions; in plain text they make it a sentence."""
-    return "" if "\\" in answer and not _MATHS.search(answer) else answer
-
-
-def equal(reference: str, candidate: str) -> bool | None:
-    """None if the check was killed."""
-    if not candidate or candidate == reference:
-        return bool(candidate)
-    if all(len(text) < 100 and _PLAIN_NUMBER.fullmatch(text) for text in (reference, candidate)):
-        return Fraction(reference.replace(",", "")) == Fraction(candidate.replace(",", ""))
-    worker = _idle.get()
-    try:
-        return worker.check(reference, candidate)
-    finally:
-        _idle.put(worker)
-
-
-class _Worker:
-    """Started on first use. A plain subprocess: multiprocessing would import the user's script again."""
-
-    def __init__(self) -> None:
-        self._process: subprocess.Popen[str] | None = None
-        atexit.register(self.stop)
-
-    def check(self, reference: str, candidate: str) -> bool | None:
-        if self._process is None or self._process.poll() is not None:
-            command = [sys.executable, "-P", str(Path(__file__).with_name("maths_worker.py"))]
-            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-            if not self._read(timeout=None):  # start-up does not count against the first check
-                raise RuntimeError("the math checker did not start; its error is above")
-        print(json.dumps([reference, candidate]), file=self._process.stdin, flush=True)
-        if reply := self._read(TIMEOUT_SECONDS):
-            return json.loads(reply)
-        self.stop()
+def _checks(text: str, row: rules.Row) -> list[Pair] | float | None:
+    """The pairs of which one must be equal; or the score, if it is already known."""
+    references = references_of(row.answer)
+    if not references:
         return None
+    if options := options_of(row.choices):  # sets such as MATH-Vision mix open and lettered questions
+        score = rules.choice_score(text, row)
+        if score or option_in(text, options) is not None or not marked_answer(text):
+            return score
+        # The response marks a value, which may be the right option in another form.
+        keys = option_keys(row.answer, options, row.columns)
+        references = [key.text if key.index is None else options[key.index] for key in keys]
+    elif all(map(is_letter, references)):
+        return rules.choice_score(text, row)
+    if final_answer(text) in (*references, str(row.answer)):
+        return 1.0
+    value = final_value(text) or final_answer(text)
+    return [(marked_value(reference), value) for reference in references]
 
-    def _read(self, timeout: float | None) -> str:
-        assert self._process and self._process.stdout
-        return self._process.stdout.readline() if select.select([self._process.stdout], [], [], timeout)[0] else ""
 
-    def stop(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.communicate()
-            self._process = None
+def is_letter(reference: str) -> bool:
+    return re.fullmatch(r"\(?[A-J]\)?", bare(reference)) is not None
 
 
-_WORKERS = max(1, min(4, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
-_idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
-for _index in range(_WORKERS):
-    _idle.put(_Worker())
+def equal(pairs: Collection[Pair]) -> dict[Pair, bool | None]:
+    """Whether each key's value equals its answer's. None where the time ran out."""
+    compared = {pair: _compare(*pair) for pair in pairs}
+    verdicts = symbolic.equivalent({own for own in compared.values() if isinstance(own, tuple)})
+    return {pair: verdicts[own] if isinstance(own, tuple) else own for pair, own in compared.items()}
+
+
+def _compare(key_text: str, answer_text: str) -> bool | Pair:
+    """The verdict, or the two formulas on which it depends."""
+    if not answer_text.strip():
+        return False
+    if max(len(key_text), len(answer_text)) > MAX_LENGTH:
+        return normal(key_text) == normal(answer_text)
+    key = quantity_of(key_text)
+    answer = _in_the_form_of(key, answer_text)
+    if key.number is not None and answer.number is not None:
+        return same_quantity(key, answer)
+    if has_words(key.expression) or has_words(answer.expression):
+        return normal(key_text).replace(" ", "") == normal(answer_text).replace(" ", "")
+    if not answer.expression or units.conversion(answer.unit, key.unit) != 1:
+        return False
+    key_formula, answer_formula = _formula(key), _formula(answer)
+    if key_formula.replace(" ", "") == answer_formula.replace(" ", ""):
+        return True
+    if _NOT_ARITHMETIC.fullmatch(key.expression):
+        return False
+    return key_formula, answer_formula
+
+
+def _in_the_form_of(key: Quantity, text: str) -> Quantity:
+    """Of a calculation such as "x = 100/3 ≈ 33", the step that is to be compared with the key."""
+    steps = [step.strip() for step in text.split("≈")]
+    exact = next((step for step in steps if re.search(r"[\d\\]", step)), steps[-1])
+    text = steps[-1] if _PLAIN_NUMBER.fullmatch(key.expression) else exact
+    if key.number is None:
+        return quantity_of(text)
+    if not re.search(r", |[;<>!]|,[^\d]|,.*=.*=|=.*,.*=", text):  # neither a list nor an inequality
+        text = text.rpartition("=")[2].strip()
+    # Beside a key that is a number, the m in 5m is no variable.
+    return quantity_of(_ATTACHED_UNIT.sub(" ", _OPTION_LABEL.sub("", text)))
+
+
+def _formula(quantity: Quantity) -> str:
+    """In the LaTeX that math-verify reads."""
+    text = _E_NOTATION.sub(r" \\times 10^{\1}", quantity.expression.replace("~", " "))
+    if _NUMBERS_APART.fullmatch(text):
+        text = text.replace(" ", ", ")  # it would add up "1 2 3"
+    return (text + "%" * quantity.percent).replace("%", "\\%").replace("°", "^\\circ")

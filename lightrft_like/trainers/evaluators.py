@@ -23,6 +23,7 @@ from lightrft_like.models.ilql import HEADS_FILE, with_heads
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.rewards import grading, maths, rules
 from lightrft_like.rewards.loading import resolve
+from lightrft_like.rewards.matching.options import option_keys, options_of
 from lightrft_like.rewards.model import ModelReward
 from lightrft_like.runs.folder import Record
 from lightrft_like.strategies.ddp import Replicated
@@ -32,13 +33,20 @@ from lightrft_like.trainers.plans import Plan
 from lightrft_like.trainers.summaries import known_mean
 
 log = logging.getLogger(__name__)
-_GRADERS = (grading.accuracy, maths.math, rules.choice, rules.exact_match, rules.verdict)
 _STEPS = "Think step by step, and put the {} in \\boxed{{}}."
 _LETTER = "Put the letter of the right option in \\boxed{}."
 
 
 def _estimate(name: str, shares: Sequence[float]) -> Record:
     return {name: fmean(shares), f"{name}_interval": list(share_interval(shares))} if shares else {}
+
+
+def _right_option(example: Example) -> int | None:
+    answer, choices = example.columns.get("answer"), example.columns["choices"]
+    if problem := grading.key_problem(grading.accuracy, answer, choices, example.columns):
+        raise RowError(problem)
+    keys = option_keys(answer, options_of(choices), example.columns)
+    return keys[0].index if keys else None
 
 
 class Evaluator(ABC):
@@ -73,7 +81,7 @@ class Answers(Evaluator):
         default = [] if plan.environment else resolve("verdict" if config.data.judge else "accuracy")
         rewards, options = list(plan.rewards) or default, config.eval
         functions = dict.fromkeys(["environment"] * bool(plan.environment)) | {r.label: r.function for r in rewards}
-        graders = [label for label, function in functions.items() if function in _GRADERS]
+        graders = [label for label, function in functions.items() if function in grading.GRADERS]
         if len(functions) > 1 and not (options.reward or graders):
             raise UserError(f"eval.reward: say which of {list(functions)} tells whether an answer is right")
         self.label = options.reward or [*graders, *functions][0]
@@ -95,8 +103,7 @@ class Answers(Evaluator):
         encoder, instruction, options = self.job.eval.encoder, self.config.eval.instruction, None
         if self.instructs and hides_choices(example) and encoder.is_chat(example) and not example.prefilled:
             options = example.columns["choices"]
-            right = rules.right_option(example.columns.get("answer"), [rules.normal(option) for option in options])
-            if isinstance(right, int):
+            if (right := _right_option(example)) is not None:
                 options, label = shuffled(options, right, self.config.run.seed, example.prompt)
                 example = appended(encoder, example, lettered(options))
                 example = replace(example, columns=example.columns | {"choices": options, "answer": label})
@@ -111,6 +118,8 @@ class Answers(Evaluator):
     def _kind(self, example: Example) -> grading.Kind:
         if self.grader is rules.exact_match or self.grader is rules.choice:
             return "choice" if self.grader is rules.choice else "text"
+        if grading.key_problem(grading.accuracy, example.columns.get("answer"), None):
+            return "text"  # a key that only the user's own reward can read
         kind = grading.kind_of(example.columns.get("answer"), example.columns.get("choices"))
         return "math" if self.grader is maths.math and not example.columns.get("choices") else kind
 

@@ -1,0 +1,1 @@
+"""How the built-in graders read keys and responses, and compare them."""

@@ -1,0 +1,109 @@
+"""The units that can be told apart and converted. Any other word after a number is only a label."""
+
+import re
+from collections import Counter
+from fractions import Fraction
+
+from lightrft_like.rewards.matching.text import CJK
+
+_PREFIXES = {"n nano": -9, "μ micro": -6, "m milli": -3, "c centi": -2, "k kilo": 3, "M mega": 6, "G giga": 9}
+# Each unit's symbol, and then its names.
+_METRIC = (
+    "m meter metre 米", "g gram 克", "s second sec 秒", "L liter litre l 升", "Hz hertz", "J joule", "N newton",
+    "W watt", "V volt", "A ampere amp", "Pa pascal", "eV electronvolt", "mol mole", "Ω ohm", "K kelvin",
+)  # fmt: skip
+# Spellings, the unit that they are a multiple of, and the factor.
+_OTHERS = (
+    ("min minute 分钟", "s", "60"),
+    ("h hr hour 小时", "s", "3600"),
+    ("day 天", "s", "86400"),
+    ("week 周", "s", "604800"),
+    ("month 个月", "month", "1"),
+    ("yr year 年", "month", "12"),
+    ("in inch inches", "m", "0.0254"),
+    ("ft foot feet", "m", "0.3048"),
+    ("yd yard", "m", "0.9144"),
+    ("mi mile", "m", "1609.344"),
+    ("毫米", "m", "0.001"),
+    ("厘米", "m", "0.01"),
+    ("dm 分米", "m", "0.1"),
+    ("千米 公里", "m", "1000"),
+    ("千克 公斤", "g", "1000"),
+    ("lb pound", "g", "453.59237"),
+    ("oz ounce", "g", "28.349523125"),
+    ("ml 毫升", "L", "0.001"),
+    ("°C celsius", "°C", "1"),
+    ("°F fahrenheit", "°F", "1"),
+    ("dollar USD 美元", "dollar", "1"),
+    ("cent", "dollar", "0.01"),
+    ("yuan RMB 元", "yuan", "1"),
+)
+_POWER_WORDS = {"square": 2, "sq": 2, "平方": 2, "cubic": 3, "立方": 3}
+_TOKEN = re.compile(rf"\^\{{?(?P<power>-?[1-4])\}}?|/|平方|立方|°[CF]|[A-Za-zμΩ]+|[{CJK}]+")
+
+Dimensions = dict[str, int]
+
+
+def _table() -> dict[str, tuple[str, Fraction]]:
+    table = {}
+    for spellings in _METRIC:
+        symbol, *names = spellings.split()
+        table |= dict.fromkeys([symbol, *names], (symbol, Fraction(1)))
+        for prefixes, exponent in _PREFIXES.items():
+            short, long = prefixes.split()
+            prefixed = [short + symbol, *(long + name for name in names)]
+            table |= dict.fromkeys(prefixed, (symbol, Fraction(10) ** exponent))
+    for spellings, base, factor in _OTHERS:
+        table |= dict.fromkeys(spellings.split(), (base, Fraction(factor)))
+    return table
+
+
+_UNITS = _table()
+
+
+def _look_up(word: str) -> tuple[str, Fraction] | None:
+    if len(word) <= 2:
+        return _UNITS.get(word)  # case matters in a symbol: mW is not MW
+    return _UNITS.get(word) or _UNITS.get(word.lower()) or _UNITS.get(word.lower().removesuffix("s"))
+
+
+def measure(unit: str) -> tuple[Dimensions, Fraction] | None:
+    """The dimensions and size of a unit such as km/h or "square feet". None if any of its words is unknown."""
+    factors: list[tuple[str, Fraction, int]] = []
+    sign, next_power = 1, 1
+    for token in _TOKEN.finditer(unit.replace("mph", "mi/h").replace("kph", "km/h")):
+        if token[0] in ("/", "per"):
+            sign = -1
+        elif token[0] in _POWER_WORDS:
+            next_power = _POWER_WORDS[token[0]]
+        elif (token["power"] or token[0] == "squared") and factors:
+            base, size, power = factors[-1]
+            factors[-1] = base, size, max(-4, min(4, power * int(token["power"] or 2)))
+        elif known := _look_up(token[0]):
+            factors.append((*known, sign * next_power))
+            next_power = 1
+        else:
+            return None
+    dimensions: Counter[str] = Counter()
+    total = Fraction(1)
+    for base, size, power in factors:
+        dimensions[base] += power
+        total *= size**power
+    return (dict(dimensions), total) if factors else None
+
+
+def conversion(source: str, target: str) -> Fraction | None:
+    """The factor that turns a number of `source` into one of `target`. None if they measure different things."""
+    if not source or not target:
+        return Fraction(1)  # the question usually names the unit
+    first, second = measure(source), measure(target)
+    if first and second:
+        return first[1] / second[1] if first[0] == second[0] else None
+    # Labels agree if one only adds words, as "paper clips" does to "clips".
+    shorter, longer = sorted((_words(source), _words(target)), key=len)
+    return Fraction(1) if shorter <= longer else None
+
+
+def _words(unit: str) -> set[object]:
+    tokens = (token[0] for token in _TOKEN.finditer(unit.replace(".", "")))
+    return {_look_up(token) or token.lower().removesuffix("s") for token in tokens}
