@@ -149,6 +149,13 @@ def test_the_column_of_template_arguments(cell):
     assert read(row).template_kwargs == pair.prompt.template_kwargs == {"enable_thinking": False}
 
 
+def test_names_written_as_words():
+    row = {"Question": "Why?", "System Prompt": "S", "Ground-Truth": 1, "Chat Template Kwargs": '{"effort": "low"}'}
+    example = read(row)
+    assert (example.messages[0], example.columns["answer"]) == (system("S"), 1)
+    assert example.template_kwargs == {"effort": "low"}
+
+
 OPENING = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Tea?\n\nAssistant:"
 ASKING = turns("Hi", "Hello", "Tea?")
 GOOD, BAD = reply("I say yes."), reply("I say no.")

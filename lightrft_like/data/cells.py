@@ -1,7 +1,5 @@
 """Values as spreadsheets and pandas leave them -> the lists and blanks that were meant."""
 
-import ast
-import json
 import math
 import re
 from collections.abc import Mapping
@@ -9,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lightrft_like.data.limits import check_size, parse_json, parse_literal
 from lightrft_like.data.types import Row, RowError
 
 
@@ -65,16 +64,18 @@ def parsed(value: Any) -> Any:
         return value
     if isinstance(value, str) and _STRUCTURE.match(value):
         # numpy writes no commas between items, and Python would read neighbouring strings as one.
-        for parse in (json.loads, lambda text: ast.literal_eval(_NUMPY_GAP.sub(_comma, text.strip()))):
+        for parse in (parse_json, lambda text: parse_literal(_NUMPY_GAP.sub(_comma, text.strip()))):
             try:
-                return parse(value)
-            except (ValueError, SyntaxError, TypeError, RecursionError):
-                pass
+                result = parse(value)
+            except (ValueError, SyntaxError, TypeError):
+                continue
+            check_size([result])
+            return result
     return value.tolist() if getattr(getattr(value, "dtype", None), "kind", None) in ("O", "U") else value
 
 
 _STRUCTURE = re.compile(r"""\s*(\[\s*[\[{"'\]\d]|\{\s*["'}])""")
-_NUMPY_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=['"{]))?""")
+_NUMPY_GAP = re.compile(r"""('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|\})(\s+(?=['"{]))?""")
 
 
 def _comma(match: re.Match[str]) -> str:

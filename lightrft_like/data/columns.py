@@ -38,7 +38,8 @@ _DISTRACTOR = re.compile(r"incorrect[ _]answer[ _]\d")  # GPQA's wrong options
 class Header:
     """What follows from the names of a row's columns alone."""
 
-    spellings: dict[str, Any]  # from a name in lower case to the row's own
+    lowered: dict[str, Any]  # from a name in lower case to the row's own
+    spellings: dict[str, Any]  # the same, and also with underscores for spaces and hyphens, as in "System Prompt"
     candidates: dict[str, list[str]]  # per role, the columns that may fill it
     contested: list[str]  # the roles that more than one column may fill
     distractors: list[str]
@@ -98,13 +99,15 @@ class Columns:
         self._header = lru_cache(64)(self._read_header)  # a file has few sets of columns
 
     def _read_header(self, keys: tuple[Any, ...]) -> Header:
-        spellings = {str(key).strip().lower(): key for key in keys}
+        lowered = {str(key).strip().lower(): key for key in keys}
+        spellings = {re.sub(r"[\s-]+", "_", name): key for name, key in lowered.items()} | lowered
         candidates = {}
         for role, names in self.names.items():
             if present := [name for name in names if name in spellings or name.partition(".")[0] in spellings]:
                 candidates[role] = present
         contested = [role for role, present in candidates.items() if len(present) > 1]
-        return Header(spellings, candidates, contested, [name for name in spellings if _DISTRACTOR.fullmatch(name)])
+        distractors = [name for name in lowered if _DISTRACTOR.fullmatch(name)]
+        return Header(lowered, spellings, candidates, contested, distractors)
 
     def find(self, row: Row, supervised: bool) -> Cells:
         """Each role takes the first of its columns that holds a value."""

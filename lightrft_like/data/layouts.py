@@ -162,7 +162,7 @@ class Layouts:
 def _reward_columns(cells: Cells, answer: Any, choices: list[str] | None) -> Row:
     """The row's columns, under their own names and in lower case. pandas' NaN becomes None."""
     row = {key: None if isinstance(value, float) and is_blank(value) else value for key, value in cells.row.items()}
-    columns = {name: row[key] for name, key in cells.header.spellings.items()} | row
+    columns = {name: row[key] for name, key in cells.header.lowered.items()} | row
     for role, value in (("answer", answer), ("choices", choices)):
         if value is not None or role in columns:
             columns[role] = value
