@@ -104,7 +104,6 @@ def test_oversized_input_is_refused_under_a_memory_cap(llama, tmp_path):
     assert messages.keys() == expected.keys()
     for name, message in messages.items():
         assert name in message and expected[name] in message
-    assert not list((tmp_path / "cache").rglob("*.partial"))
 
 
 def test_the_check_gives_up_after_a_thousand_bad_rows_unless_they_are_to_be_dropped(llama):

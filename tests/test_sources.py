@@ -160,6 +160,14 @@ def test_every_format_may_be_compressed_and_a_cut_file_is_refused(tmp_path, suff
         read(path)
 
 
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_a_bomb_is_refused_and_leaves_nothing_behind(tmp_path, suffix):
+    (tmp_path / f"a.jsonl{suffix}").write_bytes(COMPRESSORS[suffix](bytes(2**20)) * 10_000)
+    with pytest.raises(UserError, match="more than 200 times its size"):
+        read(tmp_path)
+    assert not any(path.stat().st_size for path in datasets.config.EXTRACTED_DATASETS_PATH.iterdir())
+
+
 def test_a_subset_comes_from_the_card_or_else_is_a_sub_folder(tmp_path):
     fill(tmp_path, GSM8K)
     assert read(tmp_path, subset="main") == GSM8K[:1]

@@ -6,7 +6,7 @@ import hashlib
 import lzma
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from lightrft_like.data.limits import check_expansion
 from lightrft_like.data.names import COMPRESSIONS
@@ -34,21 +34,21 @@ def unpacked(path: Path) -> Path:
 
 def _unpack(path: Path, copy: Path) -> None:
     """`datasets` has extractors too, but they set no limit on what they write."""
-    partial, stored = copy.with_suffix(".partial"), path.stat().st_size
+    partial = copy.with_suffix(".partial")
     try:
-        with _open(path) as source, partial.open("wb") as target:
+        with path.open("rb") as raw, _open(raw, path.suffix.lower()) as source, partial.open("wb") as target:
             while block := source.read(2**20):
                 target.write(block)
-                check_expansion(path, stored, target.tell())
+                check_expansion(path, raw.tell(), target.tell())  # as far as it has come, to stop early
         partial.rename(copy)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _open(path: Path) -> Any:
+def _open(raw: BinaryIO, suffix: str) -> Any:
     import pyarrow
 
-    if path.suffix.lower() == ".zst":
-        return pyarrow.input_stream(path, compression="zstd")
+    if suffix == ".zst":
+        return pyarrow.input_stream(raw, compression="zstd")
     modules: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
-    return modules[path.suffix.lower()].open(path)
+    return modules[suffix].open(raw)
