@@ -93,7 +93,7 @@ function drawChanges(lines, { x, lastStep }) {
       const label = step > lastStep / 2 ? { x: x(step) - 3, "text-anchor": "end" } : { x: x(step) + 3 };
       return [
         make("line", { class: "change", style, x1: x(step), x2: x(step), y1: 0, y2: FRAME.bottom }),
-        make("text", { class: "change", y: 7, ...label }, "changed"),
+        make("text", { class: "change", y: FRAME.bottom - 4, ...label }, "changed"),
       ];
     }),
   );

@@ -20,10 +20,11 @@ function wordsOf(pieces) {
   return texts.join(" ").replace(/\s+/g, " ").trim();
 }
 
-// The part of `words` around the place where it stops being like any of the others.
-function excerpt(words, others) {
+// The part of `words` around the place where it stops being like any other. The most alike are its sorted neighbours.
+function excerpt(words, sorted) {
   if (words.length <= LABEL_CHARACTERS) return words;
-  const alike = others.filter((other) => other !== words).map((other) => sharedStart([words, other]));
+  const index = sorted.indexOf(words);
+  const alike = [sorted[index - 1], sorted[index + 1]].filter(Boolean).map((other) => sharedStart([words, other]));
   const place = alike.length ? Math.max(...alike) : words.length;
   const start = clamp(place - LABEL_CONTEXT, 0, words.length - LABEL_CHARACTERS);
   const end = start + LABEL_CHARACTERS;
@@ -37,9 +38,9 @@ function describePrompts(groups) {
   const isOwn = (piece) => !textSets.every((texts) => texts.has(piece.text));
   for (const group of groups) group.ownPieces = pieces.get(group.prompt).filter(isOwn);
   const words = groups.map((group) => wordsOf(group.ownPieces) || wordsOf(pieces.get(group.prompt)));
-  const distinct = [...new Set(words)];
+  const sorted = [...new Set(words)].sort();
   groups.forEach((group, index) => {
-    group.label = excerpt(words[index], distinct);
+    group.label = excerpt(words[index], sorted);
   });
 }
 
