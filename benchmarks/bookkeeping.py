@@ -23,6 +23,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+import yaml
 from tokenizers import Tokenizer, decoders, models
 
 from lightrft_like import load_config
@@ -113,7 +114,7 @@ def measure(path, world, steps, dense):
     config, folder, clock = load_config({"model": {"path": "made-up"}}), RunFolder(path), Clock()
     tokenizer, page = make_tokenizer(), monitor.Monitor(path, ())
     monitor._LEAST_SECONDS, monitor._SHARE = 0, float("inf")
-    world.on_main(lambda: folder.begin(config, 0, logged=False))
+    world.on_main(lambda: (path / "config.yaml").write_text(yaml.safe_dump(config.model_dump(mode="json"))))
     world.on_main(lambda: page.begin(resumed=False))
     write, flush = writer_of(folder, config, world)
     for step in range(1, steps + 1):

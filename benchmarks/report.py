@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import yaml
 from PIL import Image
 
 from lightrft_like import load_config
@@ -50,7 +51,7 @@ def group(slot: int) -> list[dict]:
 
 def write_run(folder: RunFolder) -> None:
     config = load_config({"model": {"path": "made-up"}})
-    folder.begin(config, 0, logged=False)
+    (folder.path / "config.yaml").write_text(yaml.safe_dump(config.model_dump(mode="json")))
     writer = TrajectoryWriter(folder.trajectories, config.run, World())
     for step in range(1, STEPS + 1):
         if step <= DISTINCT:
