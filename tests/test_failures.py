@@ -33,12 +33,14 @@ from lightrft_like.data.dataset import Dataset
 from lightrft_like.distributed import stopping, watchdog
 from lightrft_like.distributed.watchdog_process import Limits, RankState
 from lightrft_like.engines.native import NativeEngine
+from lightrft_like.experience.maker import ExperienceMaker
 from lightrft_like.rewards.calling import Worker, awaited, pause_event_loop, watched_call
 from lightrft_like.runs.checkpoints import list_checkpoints
 from lightrft_like.runs.folder import RunFolder
 from lightrft_like.runs.trajectories import TrajectoryWriter
 from lightrft_like.trainers.collecting import Collector
 from lightrft_like.trainers.ppo import OnlineTrainer
+from lightrft_like.trainers.updates import Updater
 
 RANK, LAST_RANK = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)) - 1
 QUICK = Limits(report=0.5, frozen=0.4, blocked=1, heartbeat=0.05)
@@ -147,12 +149,39 @@ def job_of_two_ranks(model, folder, strategy):
     lightrft_like.train(settings_for(model, Path(folder, "hang"), run__max_steps=1), [hanging], ROWS)
 
 
-def test_a_failure_between_two_updates_of_a_step_saves_nothing(llama, tmp_path, monkeypatch):
-    from lightrft_like.trainers.updates import Updater
+@pytest.mark.full
+def test_a_failure_on_one_of_two_ranks_that_share_an_engine_saves(llama, tmp_path):
+    from test_external_engines import require
 
-    update, allowed = Updater.update_actor, iter(range(3))
-    monkeypatch.setattr(Updater, "update_actor", lambda *args: [next(allowed), update(*args)][1])
-    with pytest.raises((StopIteration, RuntimeError)):
+    require("vllm", ranks=2)
+    output = launch.finish(launch.start(2, __file__, "team", llama, tmp_path))
+    assert output.count("OSError: the cause") == 1 and "raised on rank 1" in output, output[-6000:]
+    assert [path.name for path in list_checkpoints(tmp_path / "checkpoints")] == ["step-000001"]
+
+
+def job_that_shares_an_engine(model, folder):
+    sample = ExperienceMaker.sample
+
+    def failing(self, groups, step):
+        if (RANK, step) == (1, 2):
+            raise OSError("the cause")
+        sample(self, groups, step)
+
+    ExperienceMaker.sample = failing
+    options = {"rollout__engine": "vllm", "rollout__tensor_parallel": 2, "rollout__cache_gb": 0.05}
+    lightrft_like.train(settings_for(model, folder, data__max_prompt_tokens=100, **options), [low_ids], ROWS)
+
+
+def test_a_failure_between_two_updates_of_a_step_saves_nothing(llama, tmp_path, monkeypatch):
+    update, updates = Updater.update_actor, []
+
+    def failing(*arguments):
+        if len(updates) == 3:
+            raise OSError("the cause")
+        updates.append(update(*arguments))
+
+    monkeypatch.setattr(Updater, "update_actor", failing)
+    with pytest.raises(OSError, match="the cause"):
         lightrft_like.train(settings_for(llama, tmp_path, optim__updates_per_step=2), [low_ids], ROWS)
     assert len(untimed(tmp_path)) == 1 and not list_checkpoints(tmp_path / "checkpoints")
 
@@ -315,4 +344,5 @@ def test_train_and_evaluate_leave_the_process_as_it_was(llama, tmp_path):
 
 
 if __name__ == "__main__":
-    {"ranks": job_of_two_ranks, "gil": job_that_holds_the_gil}[sys.argv[1]](*sys.argv[2:])
+    jobs = {"ranks": job_of_two_ranks, "team": job_that_shares_an_engine, "gil": job_that_holds_the_gil}
+    jobs[sys.argv[1]](*sys.argv[2:])

@@ -142,11 +142,11 @@ def test_two_nodes_train_together_and_a_signal_to_one_saves_both(llama, tmp_path
     assert relative_error(weights(tmp_path / "job"), weights(tmp_path / "alone")) < 1e-5
 
 
-def test_a_failure_on_one_node_ends_the_other_and_is_printed_once(llama, tmp_path):
-    nodes = two_nodes(tmp_path, [{"path": llama, "folder": tmp_path / "job", "run__save_every": 1}], MISHAP="raise")
+def test_a_failure_on_one_node_saves_both_and_is_printed_once(llama, tmp_path):
+    nodes = two_nodes(tmp_path, [{"path": llama, "folder": tmp_path / "job"}], MISHAP="raise")
     output = "".join(finish(node, 200) for node in nodes)  # the healthy rank would sleep for 600 seconds
     assert all(node.returncode for node in nodes)
-    assert output.count("ZeroDivisionError: the cause") == 1
+    assert output.count("ZeroDivisionError: the cause") == 1 and "raised on rank 1 of 2" in output
     assert os.listdir(tmp_path / "job/checkpoints") == ["step-000001"]
 
 

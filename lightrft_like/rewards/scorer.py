@@ -17,6 +17,7 @@ from lightrft_like.distributed import World
 from lightrft_like.errors import UserError
 from lightrft_like.rewards.base import GroupReward, reply_of
 from lightrft_like.rewards.calling import awaited, call_with, watched_call
+from lightrft_like.rewards.grading import key_problem
 from lightrft_like.rewards.loading import BUILT_IN, Reward
 
 _SUPPLIED = {
@@ -62,6 +63,9 @@ class Scorer:
             if isinstance(reward.function, GroupReward):
                 reward.function.check_row(example)
         answer = example.columns.get("answer")
+        for reward in self.rewards:
+            if problem := key_problem(reward.function, answer, example.columns.get("choices"), example.columns):
+                raise RowError(problem)
         if self._needs_answer and (answer is None or not str(answer).strip()):
             label = self.rewards[0].label
             raise RowError(f"the reward '{label}' needs an 'answer', and this row has none; see data.columns.answer")

@@ -64,25 +64,27 @@ class Batcher:
             self._answer([job for job in jobs if job[1].set_running_or_notify_cancel()])
 
     def _answer(self, jobs: list[Job]) -> None:
-        self._busy_since = time.monotonic()
         try:
             answers = self._score([groups for groups, _ in jobs])
         except BaseException as error:  # whatever a reward raises, this thread goes on
             if len(jobs) == 1:
-                awaitable = isinstance(error, Exception) and not isinstance(error, StopIteration)
-                jobs[0][1].set_exception(error if awaitable else RuntimeError(repr(error)))
+                fits_future = isinstance(error, Exception) and not isinstance(error, StopIteration)
+                jobs[0][1].set_exception(error if fits_future else RuntimeError(repr(error)))
             else:
                 for job in jobs:  # one bad request must not fail those that came with it
                     self._answer([job])
-        else:
-            for (_, future), answer in zip(jobs, answers, strict=True):
-                future.set_result(answer)
-        self._busy_since = None
+            return
+        for (_, future), answer in zip(jobs, answers, strict=True):
+            future.set_result(answer)
 
     def _score(self, requests: list[list[Group]]) -> list[dict[str, Any]]:
         everyone = [group for groups in requests for group in groups]
         self.scorer.columns = {name for group in everyone if group.example for name in group.example.columns}
-        logged = self.scorer.score(everyone, 0, 0)
+        self._busy_since = time.monotonic()
+        try:
+            logged = self.scorer.score(everyone, 0, 0)
+        finally:
+            self._busy_since = None
         means = {name: _finite(sum(values) / len(values)) for name, values in logged.items()}
         answers = []
         for rollouts in map(rollouts_of, requests):

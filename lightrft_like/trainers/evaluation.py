@@ -85,7 +85,7 @@ def _run(evaluator: Evaluator) -> Evaluation:
     config, world, dataset = evaluator.config, evaluator.job.world, evaluator.job.eval
     found = survey(dataset, world, evaluator.check_row)
     most = config.data.max_eval_rows and config.data.max_eval_rows * evaluator.rows_per_item
-    rows = [row for own in found.rows for row in own[:most].tolist()]
+    rows = found.eval_rows(most)
     with evaluator.job.phase("load"):
         evaluator.load(found)
     folder, start = world.on_main(lambda: _new_folder(config)), time.perf_counter()

@@ -35,6 +35,8 @@ class Loop:
         for role, found in surveys.items():
             trainer.check_data(role, found)
         self.survey = surveys["train"]
+        if job.eval:
+            self.survey.warn_of_overlap(surveys["eval"])
         self.eval_rows = surveys["eval"].eval_rows(config.data.max_eval_rows) if job.eval else []
         self.feed = Feed(job.train, self.survey, job.world, config.run.seed, one_pass=not config.run.max_steps)
         job.last_step = config.run.max_steps or math.ceil(self.feed.order.size / trainer.rows_per_step)
