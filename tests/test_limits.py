@@ -1,6 +1,7 @@
 """Input that is too large, too deep or misread is refused by name, and deep pictures stay visible."""
 
 import base64
+import csv
 import gzip
 import io
 import json
@@ -71,6 +72,9 @@ def write_oversized(folder):
     file("deep.jsonl", "row 2 (line 2): it is nested more than 64 deep").write_text(f'"a"\n{{"prompt": {DEEP}}}')
     file("deep-first.jsonl", "row 1 (line 1): it is nested more than 64 deep").write_text(DEEP)
     file("deep.json", "nested more than 64 deep").write_text(DEEP)
+    with file("deep.csv", "row 1 (line 2): it is nested more than 64 deep").open("w") as text:
+        csv.writer(text).writerows([["messages"], [DEEP]])
+    file("wide.csv", "more than 200,000 items").write_text('messages\n"[' + "'a'," * 1_000_000 + ']"')
     file("wide.jsonl", "more than 2,000,000 lists").write_text('{"prompt": "a", "x": [' + "[]," * 20_000_000 + "0]}")
     with file("huge.jsonl", "larger than 256 MB").open("wb") as sparse:
         sparse.truncate(2**30 + 2**27)
