@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,30 @@ import numpy as np
 import torch
 from PIL import Image
 
+from lightrft_like.data.cells import parsed
 from lightrft_like.data.dataset import Dataset, InvalidRow
+from lightrft_like.data.messages import transcript_of
 from lightrft_like.data.types import Example, Row, RowError
 from lightrft_like.distributed import World
+
+_PLAIN_KEYS = {"role", "content", "from", "value"}
+_PLAIN_ROLES = ("system", "user", "human", "assistant", "gpt")
+
+
+def _raw_rows(dataset: Dataset, world: World) -> Iterator[tuple[int, Row]]:
+    """This rank's share of the rows as they are stored, each with its number. One that cannot be read is empty."""
+    first = 0
+    for table in dataset.tables:
+        for index in _share(len(table), world):
+            try:
+                yield first + index, table.row(index)
+            except RowError:
+                yield first + index, {}
+        first += len(table)
+
+
+def _share(count: int, world: World) -> range:
+    return range(count * world.rank // world.size, count * (world.rank + 1) // world.size)
 
 
 def data_fingerprint(dataset: Dataset, world: World) -> str:
@@ -22,16 +43,9 @@ def data_fingerprint(dataset: Dataset, world: World) -> str:
 
     A media file counts by its name, so that a damaged file can be replaced. The ranks share the rows.
     """
-    total, first = 0, 0
-    for table in (getattr(part.table, "table", part.table) for part in dataset._parts):
-        for index in range(world.rank * len(table) // world.size, (world.rank + 1) * len(table) // world.size):
-            try:
-                text = _row_text(table.row(index))
-            except RowError:
-                text = "unreadable"
-            digest = hashlib.blake2b(f"{first + index} {text}".encode(), digest_size=8).digest()
-            total += int.from_bytes(digest)
-        first += len(table)
+    total = 0
+    for number, row in _raw_rows(dataset, world):
+        total += int.from_bytes(hashlib.blake2b(f"{number} {_row_text(row)}".encode(), digest_size=8).digest())
     return f"{sum(world.gather(total)) % 2**64:016x}"  # a sum does not depend on the number of ranks
 
 
@@ -91,26 +105,45 @@ def matches_format_1(dataset: Dataset, world: World, stored: int | None) -> bool
     None if it differs, but a change in the parsing of some row may be all that there is to it.
     """
     total, doubtful = 0, False
-    for row in range(world.rank * len(dataset) // world.size, (world.rank + 1) * len(dataset) // world.size):
+    for row in _share(len(dataset), world):
         try:
             example = dataset.example(row)
         except InvalidRow:
+            doubtful = True  # it may have passed then
             continue
         if example is not None:
             total += row_digest(dataset, row, example)
-            doubtful = doubtful or _is_parsed_differently(example)
+            doubtful = doubtful or _has_new_columns(example)
     if sum(world.gather(total)) == stored:
         return True
+    cells = (cell for _, raw in _raw_rows(dataset, world) for cell in raw.values())
+    doubtful = doubtful or any(map(_has_unusual_messages, cells))
     return None if stored is not None and any(world.gather(doubtful)) else False
 
 
 def row_digest(dataset: Dataset, row: int, example: Example) -> int:
     cells = {name: value for name, value in example.columns.items() if isinstance(value, str | int | float)}
+    cells.pop("answer_is", None)  # parsing adds this one
     names = [media.source.name for media in example.all_media if isinstance(media.source, Path)]
     sides = [[side.messages for side in example.sides], example.labels] if example.sides else []
     return zlib.crc32(ascii((row, example.messages, example.columns.get("answer"), names, cells, *sides)).encode())
 
 
-def _is_parsed_differently(example: Example) -> bool:
-    messages = [message for side in example.sides or [example] for message in side.messages]
-    return any(message.keys() - {"role", "content", "weight"} for message in messages)
+def _has_new_columns(example: Example) -> bool:
+    """Whether it was read from a column that format 1 took no notice of, such as `reasoning` or `Final Answer`."""
+    names = {str(name) for name in example.columns}
+    respelled = {re.sub(r"[\s-]+", "_", name) for name in names} - names
+    return bool(example.origins.keys() & {"history", "reasoning"} or respelled & set(example.origins.values()))
+
+
+def _has_unusual_messages(cell: Any) -> bool:
+    """Whether it is a transcript, or has a message with more than a role and a content, such as a tool call."""
+    value = parsed(cell)
+    if isinstance(value, str):
+        return transcript_of(value) is not None
+    for message in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(message, dict) and message.keys() & {"role", "from"}:
+            fields = {key: item for key, item in message.items() if item is not None}
+            if fields.keys() - _PLAIN_KEYS or fields.get("role", fields.get("from")) not in _PLAIN_ROLES:
+                return True
+    return False

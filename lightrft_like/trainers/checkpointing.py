@@ -7,7 +7,6 @@ from typing import Any
 
 from lightrft_like.config.code_fingerprints import code_fingerprint
 from lightrft_like.config.importing import import_function, is_import_path, name_of
-from lightrft_like.config.resuming import keys_off_default
 from lightrft_like.data.fingerprints import data_fingerprint, matches_format_1
 from lightrft_like.data.survey import Survey
 from lightrft_like.errors import UserError
@@ -27,23 +26,18 @@ log = logging.getLogger(__name__)
 
 class Checkpointing:
     def __init__(
-        self,
-        trainer: Trainer,
-        folder: RunFolder,
-        surveys: dict[str, Survey],
-        state: dict[str, Any],
-        plan: Plan | None = None,
+        self, trainer: Trainer, folder: RunFolder, surveys: dict[str, Survey], state: dict[str, Any], plan: Plan
     ) -> None:
         """`state` is the loop's own. `start` fills it from the checkpoint, and `save` stores it."""
         self.trainer, self.folder, self.job, self.state = trainer, folder, trainer.job, state
         self.world, self.survey = self.job.world, surveys["train"]
         job, world = self.job, self.world
         self.checkpoints = Checkpoints(folder.checkpoints, job.config.run.keep_checkpoints, world)
-        self.given_keys = sorted(plan.given_keys if plan else keys_off_default(job.config))
+        self.given_keys = sorted(plan.given_keys)
         self.datasets = {data.role: data for data in (job.train, job.eval, job.mixed) if data}
         self.data_fingerprints = {role: data_fingerprint(data, world) for role, data in self.datasets.items()}
         self.model_fingerprints = world.on_main(lambda: model_fingerprints(job.config.model, job.pretrained))
-        self.code_fingerprints = world.on_main(lambda: _code_fingerprints(plan) if plan else {})
+        self.code_fingerprints = world.on_main(lambda: _code_fingerprints(plan))
         self._logged_code = self.code_fingerprints  # of the code behind the last line of metrics.jsonl
         self._first_step = self._saved_step = 0
 
