@@ -16,7 +16,10 @@ from helpers import (
     settings_for,
     stock_logprobs,
     stock_model,
+    untimed,
+    weights,
 )
+from launch import run_cases, train_case
 from safetensors.torch import load_file, save_file
 
 import lightrft_like
@@ -26,7 +29,7 @@ from lightrft_like.distributed import World
 from lightrft_like.engines.weights import stream_weights
 from lightrft_like.strategies import make_strategy
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(tie|embedding).*:UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(tie|embedding|fan_in).*:UserWarning")
 DIALOGUES = [{"prompt": row["prompt"], "completion": row["answer"] * 3} for row in ROWS]
 PAIRS = [{"prompt": row["prompt"], "chosen": "yes", "rejected": "no"} for row in ROWS]
 ON_THE_HEAD = {
@@ -59,12 +62,16 @@ def held_out_loss(path, folder):
         ("llama-tied", ["embed_tokens", "lm_head"]),
         ("gpt2-learned-positions", ["lm_head"]),
         ("t5", ["embed_tokens", "lm_head"]),
+        ("gemma3", ["embed_tokens"]),
     ],
 )
 def test_the_result_has_the_runs_loss_when_an_adapter_unties_the_embeddings(
-    text_model, tmp_path, architecture, targets
+    text_model, media_model, tmp_path, architecture, targets
 ):
-    path = tiny.save_t5(tmp_path / "t5") if architecture == "t5" else text_model(architecture)
+    if architecture == "t5":
+        path = tiny.save_t5(tmp_path / "t5")
+    else:
+        path = text_model(architecture) if architecture in tiny.ARCHITECTURES else media_model(architecture)
     options = {"model__lora_rank": 4, "model__lora_targets": targets, "optim__learning_rate": 0.03}
     result = lightrft_like.sft(settings_for(path, tmp_path / "run", True, **options), DIALOGUES, DIALOGUES)
     before, after = result.metrics[0]["eval/loss"], result.metrics[-1]["eval/loss"]
@@ -105,6 +112,36 @@ def test_a_reward_model_with_an_adapter_on_tied_embeddings_keeps_its_loss(llama,
     assert again.metrics[0]["eval/loss"] == pytest.approx(result.metrics[-1]["eval/loss"], abs=1e-5)
 
 
+def test_ilql_trains_an_adapter_on_the_output_layer(llama, tmp_path):
+    rows = [row | {"reward": index} for index, row in enumerate(DIALOGUES)]
+    options = {"model__lora_rank": 2, "model__lora_targets": ["lm_head"], "optim__learning_rate": 0.01}
+    metrics = lightrft_like.ilql(settings_for(llama, tmp_path, True, **options), rows, rows).metrics
+    assert metrics[-1]["eval/awac_loss"] < metrics[0]["eval/awac_loss"] - 0.01
+
+
+@pytest.mark.full
+def test_two_ranks_match_one_with_adapted_embeddings_and_with_skipped_samples(llama, tmp_path):
+    jobs = {
+        "adapted": {"model__lora_rank": 2, "model__lora_targets": ["embed_tokens", "q_proj", "lm_head"]},
+        "skipping": {"algorithm__name": "rejection_sampling", "algorithm__kl_coef": 0.1},
+        "one-pass": {"algorithm__name": "dapo", "run__max_steps": None},
+    }
+    strategies = ("ddp", "fsdp", "deepspeed")
+    cases = [
+        {"path": llama, "folder": tmp_path / f"{job}-{name}", "strategy__name": name, **settings}
+        for job, settings in jobs.items()
+        for name in strategies
+    ]
+    run_cases(2, tmp_path, cases)
+    for job, settings in jobs.items():
+        alone = train_case(llama, tmp_path / job, **settings).output_dir
+        for name in strategies:
+            folder = tmp_path / f"{job}-{name}"
+            assert relative_error(weights(folder), weights(alone)) < 1e-3
+            for ours, expected in zip(untimed(folder), untimed(alone), strict=True):
+                assert (ours["entropy"], ours["kl"]) == pytest.approx((expected["entropy"], expected["kl"]), abs=1e-4)
+
+
 def test_an_engine_that_ties_the_embeddings_gets_no_weights_that_are_untied(llama):
     actor = actor_of(llama, lora_rank=2, lora_targets=["embed_tokens"])
     learner = make_strategy(StrategyConfig(), "fp32", World()).learner(actor, OptimConfig())
@@ -121,9 +158,9 @@ def test_dora_on_the_output_layer_is_refused_for_its_true_reason(llama, tmp_path
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda weights: {key.replace("model.layers", "model.text.layers"): own for key, own in weights.items()},
-        lambda weights: {key: own for key, own in weights.items() if ".1." not in key},
-        lambda weights: {key: own.repeat(2, 2) for key, own in weights.items()},
+        lambda tensors: {key.replace("model.layers", "model.text.layers"): own for key, own in tensors.items()},
+        lambda tensors: {key: own for key, own in tensors.items() if ".1." not in key},
+        lambda tensors: {key: own.repeat(2, 2) for key, own in tensors.items()},
     ],
     ids=["other-names", "a-layer-missing", "other-sizes"],
 )
