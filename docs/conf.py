@@ -12,6 +12,7 @@ from lightrft_like.config import Config, RewardConfig, ServerConfig, Source, dot
 from lightrft_like.config.base import Section
 from lightrft_like.config.defaults import described_defaults
 from lightrft_like.config.inference import EvalOptions
+from lightrft_like.config.secrets import SecretUrl
 from lightrft_like.config.sweep import SweepSection
 
 project = html_title = "lightrft_like"
@@ -25,7 +26,15 @@ html_css_files = ["manual.css"]
 html_show_copyright = False
 
 _BOUNDS = {annotated_types.Gt: ">", annotated_types.Ge: "≥", annotated_types.Lt: "<", annotated_types.Le: "≤"}
-_NAMES = {str: "text", int: "integer", float: "number", bool: "true or false", dict: "mapping", types.NoneType: "null"}
+_NAMES = {
+    str: "text",
+    int: "integer",
+    float: "number",
+    bool: "true or false",
+    dict: "mapping",
+    types.NoneType: "null",
+    SecretUrl: "URL",
+}
 
 
 def accepted(kind, constraints=()):

@@ -95,3 +95,10 @@ def test_a_trials_preset_keeps_what_was_given_and_a_rewards_weight_can_be_search
 def test_a_key_that_does_not_exist_is_refused_before_any_trial(llama, tmp_path, capsys):
     assert main(sweep_file(tmp_path, llama, space={"optim.learnin_rate": [1]})) == 2
     assert "Did you mean 'optim.learning_rate'" in capsys.readouterr().err
+
+
+def test_choices_that_differ_only_in_a_secret_are_refused(llama, tmp_path, capsys):
+    space = {"rewards.0.url": ["http://me:first@127.0.0.1/", "http://me:second@127.0.0.1/"]}
+    assert main(sweep_file(tmp_path, llama, space=space)) == 2
+    error = capsys.readouterr().err
+    assert "differ only in a secret" in error and "first" not in error
