@@ -399,3 +399,24 @@ def test_an_edited_reward_is_named_and_marks_the_next_step(llama, tmp_path, capl
     metrics = train(4, edited).metrics
     assert "has changed" not in caplog.text
     assert [line.get("changed") for line in metrics] == [None, ["shaped"], None, None]
+
+
+def test_an_edited_environment_or_advantage_marks_the_step_too(llama, tmp_path):
+    code = """
+class Room:
+    def reset(self, **_):
+        return "Hello."
+
+    def step(self, action):
+        return "Bye.", len(action) * 1.0, True
+
+
+def centred(rewards, **_):
+    return (rewards - rewards.mean()) * 1.0
+"""
+    file = tmp_path / "mine.py"
+    options = {"rollout__environment": f"{file}:Room", "algorithm__advantage": f"{file}:centred"}
+    for steps, factor in ((1, "1.0"), (2, "2.0")):
+        file.write_text(code.replace("1.0", factor))
+        result = lightrft_like.train(settings_for(llama, tmp_path / "run", run__max_steps=steps, **options), data=ROWS)
+    assert [line.get("changed") for line in result.metrics] == [None, ["Room", "centred"]]

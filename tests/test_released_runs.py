@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import flat, read_lines, relative_error
+from helpers import dataset_of, flat, read_lines, relative_error
 from safetensors.torch import load_file
 
 from lightrft_like.cli import main
+from lightrft_like.data.format_1 import matches_format_1
+from lightrft_like.distributed import World
 
 COMMANDS = {"ppo_lora": "train", "replay": "train", "reward": "reward"}
 
@@ -93,3 +95,36 @@ def test_a_finished_run_keeps_its_model_and_its_format():
     (result / "notes.txt").write_text("mine")
     assert rerun("reward") == 0
     assert {"notes.txt", "config.json", "model.safetensors"} <= {path.name for path in result.iterdir()}
+
+
+USER, REPLY = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
+SHAREGPT = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]
+SIDES = {"chosen": [USER, REPLY], "rejected": [USER, REPLY | {"content": "b"}]}
+
+
+@pytest.mark.parametrize(
+    ("row", "task", "checksum", "is_read_alike"),  # the checksums are those that 4aa4177 computed
+    [
+        ({"instruction": "i", "input": "x", "output": "o"}, "supervised", 1785213826, True),
+        ({"conversations": SHAREGPT, "system": "s"}, "supervised", 2517416050, True),
+        ({"prompt": [USER], "reward_model": {"ground_truth": "3"}, "data_source": "x"}, "prompts", 3768869801, True),
+        ({"prompt": "q", **SIDES, "messages": [USER, REPLY]}, "replies", 1848330491, True),
+        ({"messages": [USER, REPLY | {"thinking": "t"}]}, "supervised", 3986276003, False),
+        ({"messages": [USER, REPLY | {"tool_calls": []}]}, "supervised", 2897477095, False),
+        ({"prompt": "\n\nHuman: q\n\nAssistant:", "completion": " a"}, "supervised", 2997448163, False),
+        ({"question": "q", "response": "a", "reasoning": "t"}, "supervised", 2712867662, False),
+        ({"prompt": "q", "Final Answer": "a", "completion": "c"}, "prompts", 1252313659, False),
+    ],
+)
+def test_unchanged_rows_are_never_taken_for_changed_ones(row, task, checksum, is_read_alike):
+    dataset = dataset_of("base", [row], task=task)
+    assert matches_format_1(dataset, World(), checksum) is (True if is_read_alike else None)
+    assert matches_format_1(dataset, World(), checksum + 1) is (False if is_read_alike else None)
+
+
+@pytest.mark.parametrize(("names", "verdict"), [(("train", "test"), False), (("training", "testing"), None)])
+def test_a_folder_that_now_gives_other_files_is_not_taken_for_changed(names, verdict):
+    Path("rows").mkdir()
+    for name in names:
+        shutil.copy("prompts.jsonl", f"rows/{name}.jsonl")
+    assert matches_format_1(dataset_of("base", Path("rows")), World(), 1) is verdict

@@ -18,15 +18,12 @@ from lightrft_like.data.messages import transcript_of
 from lightrft_like.data.types import Example, Row, RowError
 from lightrft_like.distributed import World
 
-_PLAIN_KEYS = {"role", "content", "from", "value"}
-_PLAIN_ROLES = ("system", "user", "human", "assistant", "gpt")
 
-
-def _raw_rows(dataset: Dataset, world: World) -> Iterator[tuple[int, Row]]:
+def raw_rows(dataset: Dataset, world: World) -> Iterator[tuple[int, Row]]:
     """This rank's share of the rows as they are stored, each with its number. One that cannot be read is empty."""
     first = 0
     for table in dataset.tables:
-        for index in _share(len(table), world):
+        for index in rank_share(len(table), world):
             try:
                 yield first + index, table.row(index)
             except RowError:
@@ -34,7 +31,7 @@ def _raw_rows(dataset: Dataset, world: World) -> Iterator[tuple[int, Row]]:
         first += len(table)
 
 
-def _share(count: int, world: World) -> range:
+def rank_share(count: int, world: World) -> range:
     return range(count * world.rank // world.size, count * (world.rank + 1) // world.size)
 
 
@@ -44,7 +41,7 @@ def data_fingerprint(dataset: Dataset, world: World) -> str:
     A media file counts by its name, so that a damaged file can be replaced. The ranks share the rows.
     """
     total = 0
-    for number, row in _raw_rows(dataset, world):
+    for number, row in raw_rows(dataset, world):
         total += int.from_bytes(hashlib.blake2b(f"{number} {_row_text(row)}".encode(), digest_size=8).digest())
     return f"{sum(world.gather(total)) % 2**64:016x}"  # a sum does not depend on the number of ranks
 
@@ -99,28 +96,6 @@ def _pixels(image: Image.Image) -> bytes | None:
 _ENCODER = json.JSONEncoder(default=_stand_in)
 
 
-def matches_format_1(dataset: Dataset, world: World, stored: int | None) -> bool | None:
-    """Compare with the checksum in a checkpoint of format 1, which is over the rows as its release parsed them.
-
-    None if it differs, but a change in the parsing of some row may be all that there is to it.
-    """
-    total, doubtful = 0, False
-    for row in _share(len(dataset), world):
-        try:
-            example = dataset.example(row)
-        except InvalidRow:
-            doubtful = True  # it may have passed then
-            continue
-        if example is not None:
-            total += row_digest(dataset, row, example)
-            doubtful = doubtful or _has_new_columns(example)
-    if sum(world.gather(total)) == stored:
-        return True
-    cells = (cell for _, raw in _raw_rows(dataset, world) for cell in raw.values())
-    doubtful = doubtful or any(map(_has_unusual_messages, cells))
-    return None if stored is not None and any(world.gather(doubtful)) else False
-
-
 def row_digest(dataset: Dataset, row: int, example: Example) -> int:
     cells = {name: value for name, value in example.columns.items() if isinstance(value, str | int | float)}
     cells.pop("answer_is", None)  # parsing adds this one
@@ -129,21 +104,3 @@ def row_digest(dataset: Dataset, row: int, example: Example) -> int:
     return zlib.crc32(ascii((row, example.messages, example.columns.get("answer"), names, cells, *sides)).encode())
 
 
-def _has_new_columns(example: Example) -> bool:
-    """Whether it was read from a column that format 1 took no notice of, such as `reasoning` or `Final Answer`."""
-    names = {str(name) for name in example.columns}
-    respelled = {re.sub(r"[\s-]+", "_", name) for name in names} - names
-    return bool(example.origins.keys() & {"history", "reasoning"} or respelled & set(example.origins.values()))
-
-
-def _has_unusual_messages(cell: Any) -> bool:
-    """Whether it is a transcript, or has a message with more than a role and a content, such as a tool call."""
-    value = parsed(cell)
-    if isinstance(value, str):
-        return transcript_of(value) is not None
-    for message in value if isinstance(value, list | tuple) else [value]:
-        if isinstance(message, dict) and message.keys() & {"role", "from"}:
-            fields = {key: item for key, item in message.items() if item is not None}
-            if fields.keys() - _PLAIN_KEYS or fields.get("role", fields.get("from")) not in _PLAIN_ROLES:
-                return True
-    return False

@@ -7,7 +7,8 @@ from typing import Any
 
 from lightrft_like.config.code_fingerprints import code_fingerprint
 from lightrft_like.config.importing import import_function, is_import_path, name_of
-from lightrft_like.data.fingerprints import data_fingerprint, matches_format_1
+from lightrft_like.data.fingerprints import data_fingerprint
+from lightrft_like.data.format_1 import matches_format_1
 from lightrft_like.data.survey import Survey
 from lightrft_like.errors import UserError
 from lightrft_like.models.loading import ModelLoader
@@ -66,7 +67,7 @@ class Checkpointing:
                 same = earlier == self.data_fingerprints[role]
             if same is None:
                 log.warning(
-                    "data.%s: some of its rows are read differently than by the release that wrote %s, "
+                    "data.%s: its files or rows are now read differently than by the release that wrote %s, "
                     "so there is no telling whether they have changed.",
                     role,
                     checkpoint,

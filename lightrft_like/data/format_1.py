@@ -1,0 +1,84 @@
+"""Checking the data against a checkpoint of format 1, whose checksum depends on how its release read the rows."""
+
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+from lightrft_like.data.cells import parsed
+from lightrft_like.data.dataset import Dataset, InvalidRow
+from lightrft_like.data.fingerprints import rank_share, raw_rows, row_digest
+from lightrft_like.data.messages import transcript_of
+from lightrft_like.data.names import FORMATS
+from lightrft_like.data.types import Example
+from lightrft_like.distributed import World
+
+_HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test", "testmini")
+_PLAIN_KEYS = {"role", "content", "from", "value"}
+_PLAIN_ROLES = ("system", "user", "human", "assistant", "gpt")
+
+
+def matches_format_1(dataset: Dataset, world: World, stored: int | None) -> bool | None:
+    """Compare with the checksum in a checkpoint of format 1, which is over the rows as its release parsed them.
+
+    None if it differs, but a change in how rows are parsed or files are chosen may be all that there is to it.
+    """
+    total, doubtful = 0, _reads_other_files(dataset)
+    for row in rank_share(len(dataset), world):
+        try:
+            example = dataset.example(row)
+        except InvalidRow:
+            doubtful = True  # it may have passed then
+            continue
+        if example is not None:
+            total += row_digest(dataset, row, example)
+            doubtful = doubtful or _has_new_columns(example)
+    if sum(world.gather(total)) == stored:
+        return True
+    cells = (cell for _, raw in raw_rows(dataset, world) for cell in raw.values())
+    doubtful = doubtful or any(map(_has_unusual_messages, cells))
+    return None if stored is not None and any(world.gather(doubtful)) else False
+
+
+def _has_new_columns(example: Example) -> bool:
+    """Whether it was read from a column that format 1 took no notice of, such as `reasoning` or `Final Answer`."""
+    names = {str(name) for name in example.columns}
+    respelled = {re.sub(r"[\s-]+", "_", name) for name in names} - names
+    return bool(example.origins.keys() & {"history", "reasoning"} or respelled & set(example.origins.values()))
+
+
+def _has_unusual_messages(cell: Any) -> bool:
+    """Whether it is a transcript, or has a message with more than a role and a content, such as a tool call."""
+    value = parsed(cell)
+    if isinstance(value, str):
+        return transcript_of(value) is not None
+    for message in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(message, dict) and message.keys() & {"role", "from"}:
+            fields = {key: item for key, item in message.items() if item is not None}
+            if fields.keys() - _PLAIN_KEYS or fields.get("role", fields.get("from")) not in _PLAIN_ROLES:
+                return True
+    return False
+
+
+def _reads_other_files(dataset: Dataset) -> bool:
+    """Whether a folder now gives other files than that release took from it."""
+    now = [Path(table.name).absolute() for table in dataset.tables]
+    for source in dataset.sources:
+        folder = Path(source.path).expanduser().absolute()
+        # `save_to_disk` gives a table that is named after the folder itself, so it has no files here.
+        own = [file for file in now if folder in file.parents]
+        if own and own != _files_taken(folder, dataset.role, source.split):
+            return True
+    return False
+
+
+def _files_taken(folder: Path, role: str, split: str | None) -> list[Path]:
+    """That release took the files with the split's name as a word in their path; or all, if none named any split."""
+    for pattern in ("*", "data/*", "**/*"):
+        if files := sorted(f for f in folder.glob(pattern) if f.suffix.lower() in FORMATS and f.name[0] != "."):
+            break
+    words = {file: re.split(r"[^a-z0-9]+", str(file.relative_to(folder)).lower()) for file in files}
+    for wanted in [split] if split else _HELD_OUT if role == "eval" else ["train"]:
+        if chosen := [file for file in files if wanted in words[file]]:
+            return chosen
+    return files
