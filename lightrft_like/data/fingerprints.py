@@ -12,9 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lightrft_like.data.cells import parsed
-from lightrft_like.data.dataset import Dataset, InvalidRow
-from lightrft_like.data.messages import transcript_of
+from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.types import Example, Row, RowError
 from lightrft_like.distributed import World
 
@@ -102,5 +100,3 @@ def row_digest(dataset: Dataset, row: int, example: Example) -> int:
     names = [media.source.name for media in example.all_media if isinstance(media.source, Path)]
     sides = [[side.messages for side in example.sides], example.labels] if example.sides else []
     return zlib.crc32(ascii((row, example.messages, example.columns.get("answer"), names, cells, *sides)).encode())
-
-

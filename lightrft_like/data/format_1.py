@@ -1,7 +1,6 @@
 """Checking the data against a checkpoint of format 1, whose checksum depends on how its release read the rows."""
 
 import re
-import zlib
 from pathlib import Path
 from typing import Any
 
