@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from helpers import ROWS, low_ids, rollout_of, settings_for, trajectories
+from helpers import ROWS, low_ids, read_lines, rollout_of, settings_for, trajectories
 from tokenizers import Tokenizer, decoders, models
 
 import lightrft_like
@@ -161,3 +161,13 @@ def test_the_estimate_of_disk_use_is_near_that_of_a_real_run(command, options, w
     assert use.export == pytest.approx(size_of(*tmp_path.glob("model*")), rel=0.1)
     actual = size_of(tmp_path / "trajectories")
     assert actual <= use.trajectories <= 1.5 * actual
+
+
+def test_a_run_keeps_some_steps_and_builds_no_lines_for_the_others(llama, tmp_path, monkeypatch):
+    built, lines = [], recording.lines
+    monkeypatch.setattr(recording, "lines", lambda step, *rest: built.append(step) or lines(step, *rest))
+    settings = settings_for(llama, tmp_path, run__max_steps=5, run__save_trajectories_every=3)
+    lightrft_like.train(settings, [low_ids], ROWS)
+    assert built == files.trajectory_steps(tmp_path / "trajectories") == [1, 3, 5]
+    assert all(line["advantages"] and line["entropy"] for line in trajectories(tmp_path))
+    assert all("repetition" in line for line in read_lines(tmp_path / "metrics.jsonl"))
