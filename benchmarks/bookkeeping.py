@@ -3,9 +3,9 @@
     python benchmarks/bookkeeping.py
     torchrun --nproc-per-node 2 benchmarks/bookkeeping.py
 
-A step is made up, in the shape of GRPO on maths: 128 groups of 8 samples of 2,000 tokens, with rewards of 0 or 1. A
-group whose rewards are all equal is skipped, as in training, so it has no entropies. With `--dense` every token has a
-log-prob, an entropy and an advantage of its own with all digits in use, which is the most that a step can take.
+A step is made up, in the shape of GRPO on maths: 128 groups of 8 samples of 2,000 tokens, with rewards of 0 or 1.
+With `--dense` all tokens are equally common, and each has an advantage of its own and no number near 0, so that all
+digits are in use.
 
 The page is rewritten at every step, as it is when steps take a minute or more. To measure another checkout, put it on
 PYTHONPATH; the script also knows the layout of commit 4aa4177.
@@ -70,8 +70,7 @@ def make_group(step, slot, tokenizer, dense):
         rollout.reward, rollout.rewards = reward, {"math": reward}
         per_token = random.normal(size=RESPONSE_TOKENS) if dense else np.full(RESPONSE_TOKENS, advantage)
         rollout.arrays["advantages"] = torch.from_numpy(per_token).float()
-        if dense or advantage:
-            rollout.arrays["entropy"] = surprises()
+        rollout.arrays["entropy"] = surprises()
         rollouts.append(rollout)
     ids = token_ids(PROMPT_TOKENS)
     prompt = Prompt(ids, tokenizer.decode(ids))

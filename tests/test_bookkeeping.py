@@ -94,12 +94,12 @@ def test_a_line_is_plain_json_whatever_a_sample_holds(tmp_path):
     assert line["advantages"] == [0, 0.6667, 1.3333]
 
 
-def test_a_token_takes_under_30_bytes_beside_its_text(tmp_path):
+def test_a_token_takes_under_28_bytes_beside_its_text(tmp_path):
     generator = np.random.default_rng(0)
     numbers = torch.from_numpy(generator.exponential(0.5, (3, 2000))).float()
     rollout = Rollout.sampled(generator.integers(150_000, size=2000).tolist(), (-numbers[0]).tolist(), "stop")
     rollout.arrays |= {"entropy": numbers[1], "advantages": numbers[2] - 0.5}
-    assert written(tmp_path, [rollout])[1].stat().st_size < 29 * 2000
+    assert written(tmp_path, [rollout])[1].stat().st_size < 28 * 2000
 
 
 def test_flush_waits_for_each_file_once_and_raises_what_the_disk_says(tmp_path, monkeypatch):

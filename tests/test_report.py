@@ -42,7 +42,7 @@ SKIPPING = {"algorithm__kl_coef": 0, "rewards": ["test_report:half_tied"], "roll
 
 
 def assert_tokens_are_right(path, folder):
-    """Entropies are the stock model's, advantages the paper's, and a skipped sample has no entropy."""
+    """Entropies are the stock model's, also for samples that the update skipped, and advantages the paper's."""
     model, lines = stock_model(path), [line for line in trajectories(folder) if line["step"] == 1]
     tokenizer = transformers.AutoTokenizer.from_pretrained(path)
     assert len(lines) == 24
@@ -53,8 +53,7 @@ def assert_tokens_are_right(path, folder):
         assert "".join(line["tokens"]) == tokenizer.decode(line["completion_ids"])
         assert len(line["tokens"]) == len(line["completion_ids"])
         logprobs = stock_distribution(model, line["prompt_ids"], line["completion_ids"]).detach()
-        entropy = pytest.approx((-logprobs.exp() * logprobs).sum(1).tolist(), abs=2e-4)
-        assert line["entropy"] == (entropy if int(ROWS[line["row"]]["answer"]) % 2 else None)
+        assert line["entropy"] == pytest.approx((-logprobs.exp() * logprobs).sum(1).tolist(), abs=6e-4)
     assert read_lines(folder / "metrics.jsonl")[0]["tied_groups"] == 0.5
 
 
@@ -272,10 +271,10 @@ def test_a_long_run_is_thinned_to_the_bound(finished, tmp_path, monkeypatch):
     (tmp_path / "one").write_text(json.dumps(line) + "\n")
     for step in range(1, 1201):
         (tmp_path / f"trajectories/step-{step:06d}.jsonl").hardlink_to(tmp_path / "one")
-    monkeypatch.setattr(page, "MOST_BYTES", 300_000)
+    monkeypatch.setattr(page, "MOST_BYTES", 320_000)
     path = report([tmp_path], None)
     data = data_of(path)
-    assert 250_000 < path.stat().st_size <= 300_000
+    assert 270_000 < path.stat().st_size <= 320_000
     assert data["runs"][0]["curves"]["reward"] == [[*range(3, 1201, 3)], [*range(2, 1200, 3)]]
     assert [group["step"] for _, group in data["groups"]] == [1200, 1, 1025, 513, 257, 769, 129]
     assert data["groups"][0][1]["samples"][0]["turns"][0]["gap"] == [2000, 500] and not data["media"]

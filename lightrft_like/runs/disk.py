@@ -9,8 +9,8 @@ from lightrft_like.strategies import Footprint
 
 _FP32 = 4
 # In a line of trajectories/. A token has about 4 characters of text and 6 of its id. A response's token also has three
-# numbers of 7 or 8 characters, and in the groups that the report shows its text once more.
-_PROMPT_TOKEN_BYTES, _RESPONSE_TOKEN_BYTES, _SHOWN_TOKEN_BYTES, _LINE_BYTES = 11, 34, 8, 300
+# numbers of 6 to 8 characters, and in the groups that the report shows its text once more.
+_PROMPT_TOKEN_BYTES, _RESPONSE_TOKEN_BYTES, _SHOWN_TOKEN_BYTES, _LINE_BYTES = 11, 33, 8, 300
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ from lightrft_like.trainers.summaries import trained_ids
 log = logging.getLogger(__name__)
 _MOST_PREVIEWS = 48  # of a group's prompt, and of its observations
 _REFERENCE_CHARACTERS = 1000
-_DECIMALS = 4  # of each token's numbers; an engine and the trainer differ by more than the next digit
+_DECIMALS = 4  # of a log-prob or an advantage; in bf16, two passes already differ by more
+_ENTROPY_DECIMALS = 3  # it only says how unsure the model was, and nothing is computed from it
 _BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -43,7 +44,7 @@ def lines(step: int, groups: Sequence[Group], tokenizer: Any) -> list[Record]:
             "media": [media.absolute for media in group.example.media] if group.example else [],
             "completion": rollout.text,
             "completion_ids": rollout.ids,
-            "logprobs": _rounded(rollout.arrays["sampler_logprobs"]),
+            "logprobs": _rounded(rollout.arrays["sampler_logprobs"], _DECIMALS),
             "reward": rollout.reward,
             "rewards": rollout.rewards,
             "finish_reason": rollout.finish_reason,
@@ -61,18 +62,18 @@ def add_credit(own: Sequence[Record], sampled: Sequence[Group], trained: Sequenc
     rollouts, used = {group.slot: iter(group.rollouts) for group in sampled}, set(rollouts_of(trained))
     for line in own:
         rollout = next(rollouts[line["group"]])
-        line["entropy"] = _if_finite(rollout.arrays.get("entropy"))
-        line["advantages"] = _if_finite(rollout.arrays["advantages"] if rollout in used else None)
+        line["entropy"] = _if_finite(rollout.arrays.get("entropy"), _ENTROPY_DECIMALS)
+        line["advantages"] = _if_finite(rollout.arrays["advantages"] if rollout in used else None, _DECIMALS)
 
 
-def _rounded(values: Tensor) -> np.ndarray:
-    return values.double().numpy().round(_DECIMALS) + 0.0  # the sum turns -0.0 into 0.0
+def _rounded(values: Tensor, decimals: int) -> np.ndarray:
+    return values.double().numpy().round(decimals) + 0.0  # the sum turns -0.0 into 0.0
 
 
-def _if_finite(values: Tensor | None) -> np.ndarray | None:
+def _if_finite(values: Tensor | None, decimals: int) -> np.ndarray | None:
     if values is None:
         return None
-    rounded = _rounded(values)
+    rounded = _rounded(values, decimals)
     return rounded if np.isfinite(rounded).all() else None
 
 
