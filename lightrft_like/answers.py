@@ -28,6 +28,8 @@ def text_of(value: Any) -> str:
 
 def response_of(completion: Any, prompt: Any = "") -> str:
     """The model's last turn, with its reasoning after a <think> tag even if the prompt held that tag."""
+    if isinstance(prompt, list) and prompt and prompt[-1].get("role") != "assistant":
+        prompt = ""  # a user who mentions the tag does not open the block
     opened_by_prompt = text_of(prompt).rstrip().endswith("<think>")
     if isinstance(completion, list):
         # An episode may end with a tool's output, which is not the model's answer.

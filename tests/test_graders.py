@@ -52,6 +52,7 @@ def test_of_messages_only_the_models_last_turn_counts():
     assert score("math", [said("Let me run it."), said("41", "tool")], 41) == 0
     assert score("math", [said("40"), said("No.", "user"), said([{"type": "text", "text": "41"}])], 41) == 1
     assert score("math", [said(None, reasoning_content="41")], 41) == 0
+    assert score("math", [said("41")], 41, prompts=[said("Do not use <think>", "user")]) == 1
     assert score("think_format", [said("41", reasoning_content="Hm.")]) == 1
 
 
@@ -86,6 +87,7 @@ def test_think_format_whether_or_not_the_completion_repeats_the_prompts_tag(prom
         (r"\frac{mg}{k}", ["mg/k"], [r"\frac{mg}{q}"]),
         ("2.5", [r"2.5\,\frac{\text{m}}{\text{s}}", r"2.5~\mathrm{M}", r"\textbf{(D) }2.5"], [r"2.5\mathrm{i}"]),
         ("8", [r"\log_2 256", r"8~\mathrm{m\,s^{-2}}"], [r"\log_2 8"]),
+        ("5e6", ["5 × 10⁶ m/s", r"\color{blue}{5000000}"], [r"\text{more than } 5000000"]),
         ("2t", ["t + t"], ["2"]),
         ("0", [r"\sin^2 1 + \cos^2 1 - 1"], ["1e-12", r"e^{-90}"]),
         ("1, 2", ["2, 1", r"x = 1 \text{ or } x = 2", "1 and 2"], ["1", "12"]),
@@ -107,6 +109,7 @@ def test_notations_of_a_value(key, right, wrong):
         ("**Final answer:** 96, since 8 boxes hold 12 each.", "96", "12"),
         ("The answer is 5. Wait, I forgot one, so it is 6.", "6", "5"),
         ("Answer: 48 were sold in May and half as many in June, which makes 72.", "72", "48"),
+        ("Of the 50, 50 x 3/5 = 30 have bloomed.", "30", "50"),
         ("It is 14, not 15.", "14", "15"),
         ("The area is 24 cm^2.", "24", "2"),
         ("It takes 90 minutes, or 1.5 hours.", "90", "60"),
@@ -191,6 +194,7 @@ def test_the_option_that_a_response_picks(response, picked):
 
 def test_options_that_are_numbers_formulas_or_differ_only_in_case():
     assert score("choice", "The answer is 6.", "D", choices=NUMBERS) == 1
+    assert score("choice", "The answer is 6.00.", "D", choices=NUMBERS) == 1
     assert score("choice", "The answer is 6.5.", "D", choices=NUMBERS) == 0
     assert score("choice", r"\boxed{0.5}", "B", choices=["$1$", r"$\frac{1}{2}$"]) == 1
     assert score("math", r"\boxed{\sqrt{8}}", "B", choices=["$1$", r"$2\sqrt{2}$"]) == 1
@@ -283,6 +287,26 @@ def test_any_key_matches_itself():
     for name in ("accuracy", "math", "exact_match", "choice"):
         scores = get(name)([f"<answer>{key}</answer>" for key in keys], keys)
         assert [key for key, own in zip(keys, scores, strict=True) if own != 1] == []
+
+
+def test_no_response_makes_a_grader_raise(monkeypatch):
+    monkeypatch.setattr(symbolic, "equivalent", lambda pairs: dict.fromkeys(pairs, False))
+    pieces = [
+        *RUNS,
+        *"0/^-=%°~≈√½٣ßİ,:)]eBm\0",
+        "\\frac",
+        "</answer>",
+        "</think>",
+        " million",
+        " km",
+        "dark red",
+        "1e999",
+    ]
+    generator = random.Random(1)
+    texts = ["".join(generator.choices(pieces, k=generator.randint(0, 9))) for _ in range(300)]
+    texts += [f"<answer>{text}</answer>" for text in texts]
+    for key, choices in [("3 m", None), ("x/2", None), ("Lima", None), ("B", COLOURS), ("B", NUMBERS), ("B", None)]:
+        assert set(grading.accuracy(texts, [key] * len(texts), [choices] * len(texts))) <= {0, 1}
 
 
 RUNS = [" ", "\n", "1", "1,", "1 ", "{", "}", "$", "\\", "\\(", "(", "*", "#### ", "\\boxed{", "\\boxed{1}", "\\text{"]

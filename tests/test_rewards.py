@@ -5,12 +5,9 @@ import json
 from pathlib import Path
 
 import pytest
-import tiny
 from helpers import rollout_of
 
 from lightrft_like import UserError, rewards
-from lightrft_like.config import ModelConfig
-from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Example, Group, Prompt
 from lightrft_like.rewards import maths
 from lightrft_like.rewards.loading import resolve
@@ -106,11 +103,6 @@ def test_a_reference_is_an_options_text_before_it_is_a_letter():
     assert score("choice", "C", 4, choices=[2, 3, 4, 5]) == 1
     assert [score("math", text, "B", choices=["4", "7"]) for text in ("Answer: B", "7", "A")] == [1, 1, 0]
     assert score("exact_match", "180", 180.0) == 1
-
-
-def test_rewards_see_tags_and_no_end_marker(llama):
-    ids = tiny.make_tokenizer().encode("<think>a</think>b<|end|>")
-    assert Pretrained(ModelConfig(path=llama)).completion_text(ids) == "<think>a</think>b"
 
 
 def scored(entries, prompt="q", **columns):

@@ -5,6 +5,7 @@ import string
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from itertools import combinations
 from statistics import fmean
 from typing import Any, Literal
@@ -32,6 +33,7 @@ def kind_of(answer: Any, choices: Sequence[Any] | None) -> Kind:
     return "math" if any(map(_is_mathematical, references)) else "text"
 
 
+@lru_cache(4096)  # a group has one key
 def _is_mathematical(reference: str) -> bool:
     """A number, a quantity or a formula, but not a name with a number in it, such as Apollo 11 or 12 Monkeys."""
     if stated_value(reference):

@@ -21,6 +21,8 @@ _E_NOTATION = re.compile(r"(?<=\d)[eE]\+?(-?\d++)")
 _NUMBERS_APART = re.compile(r"-?[\d.]++(?: [\d.]++)++")
 _ATTACHED_UNIT = re.compile(r"(?<=\d)(?=[msghL](?:\^\{?[23]\}?)?$)")
 _OPTION_LABEL = re.compile(r"^\([A-E]\) ?")  # competition solutions end in "(B) 12"
+_INEQUALITY = re.compile(r"[<>≤≥≠]|!=|\\(?:[lg]eq?|neq?|[lg]t)(?![a-z])")
+_SEPARATOR = re.compile(r";|,(?!\d{3}\b)")
 _PLAIN_NUMBER = re.compile(r"-?[\d.,]++")
 
 
@@ -111,7 +113,7 @@ def _in_the_form_of(key: Quantity, text: str) -> Quantity:
     text = steps[-1] if _PLAIN_NUMBER.fullmatch(key.expression) else exact
     if key.number is None:
         return quantity_of(text)
-    if not re.search(r", |[;<>!]|,[^\d]|,.*=.*=|=.*,.*=", text):  # neither a list nor an inequality
+    if not _INEQUALITY.search(text) and not _SEPARATOR.search(text.partition("=")[2]):
         text = text.rpartition("=")[2].strip()
     # Beside a key that is a number, the m in 5m is no variable.
     return quantity_of(_ATTACHED_UNIT.sub(" ", _OPTION_LABEL.sub("", text)))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from lightrft_like.answers import marked_answer
 from lightrft_like.rewards.matching import quantities
-from lightrft_like.rewards.matching.text import CJK, bare, normal, plain
+from lightrft_like.rewards.matching.text import CJK, bare, normal, plain, standard_number
 
 _WINDOW = 60
 _MARKUP = re.compile(r"[$*`\"]|\\[()\[\]]")
@@ -208,18 +208,25 @@ def _continues(phrase: _Phrase, text: str, option: str, start: int, end: int) ->
     return bool(_ALSO.fullmatch(gap))
 
 
+def _pattern_for(option: str) -> str:
+    """A number may be written with trailing zeros, which the options have lost."""
+    if re.fullmatch(r"-?[0-9.]+", option):
+        return re.escape(option) + ("0*" if "." in option else r"(?:\.0+)?")
+    return re.escape(option)
+
+
 def _mentions(text: str, options: list[str]) -> list[tuple[int, int, int, bool]]:
     """For each mention: the option's index, the start and the end, and whether it is a letter."""
     letters = letters_for(options)
     spellings = [_MARKUP.sub("", option).strip() for option in options]
     # The longest first, so that "dark red" is not read as "red". A text that is one letter is read as a letter.
     texts = sorted({own for own in spellings if own and not _LETTER_ALONE.fullmatch(own)}, key=len, reverse=True)
-    by_text = rf"(?<![0-9][.,/])(?<![{{^-])(?i:{'|'.join(map(re.escape, texts))})(?![A-Za-z0-9#]|[.,/][0-9])"
+    by_text = rf"(?<![0-9][.,/])(?<![{{^-])(?i:{'|'.join(map(_pattern_for, texts))})(?![A-Za-z0-9#]|[.,/][0-9])"
     pattern = rf"(?<![A-Za-z0-9\\'_^])(?:{by_text}|{_LETTER})" if texts else rf"(?<![A-Za-z0-9\\'_^]){_LETTER}"
     folded = [spelling.casefold() for spelling in spellings]
     mentions: list[tuple[int, int, int, bool]] = []
     for match in re.finditer(pattern, text):
-        found = match[0]
+        found = standard_number(match[0])
         if not match["letter"]:
             if found in spellings:
                 mentions.append((spellings.index(found), *match.span(), False))

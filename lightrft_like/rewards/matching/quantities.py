@@ -27,6 +27,7 @@ _REWRITES = [
         (r"\{,\}|,\\! ?", ","),
         (r"\\[!$]|[$¥€£]|(?<!\\)\\[()\[\]]|\\(?:left|right|displaystyle|boxed|rm)(?![a-zA-Z])", ""),
         (r"\\(?:begin|end)\{(?:align|aligned|equation|gather)\*?\}|&(?==)", " "),
+        (r"\\(?:text)?color\{[a-z]*+\}", ""),
         (r"\\[dtc]frac", r"\\frac"),
         (r" ?(?:\\%|%|(?i:per ?cent)\b)", "%"),
         (r" ?(?:\^ ?\{ ?\\circ ?\}|\^ ?\\circ|\\degree|°|(?<![a-zA-Z])deg(?:rees?)?\b)", "°"),
@@ -58,6 +59,7 @@ _IDLE_SPACE = re.compile(r"(?<![\d,]) | (?!\d)")  # between digits, and after a 
 
 _UNIT_WORD = rf"(?:°[CF]|[A-Za-zμΩ]++(?:\.[a-z])?+\.?|[{CJK}]++)(?: ?\^\{{?-?[1-4]\}}?)?+"
 UNIT = re.compile(rf"[ ~]?/?{_UNIT_WORD}(?:(?: ?/ ?| ?\\cdot ?|[ ~-]|(?<=[{CJK}])){_UNIT_WORD}){{0,4}}+")
+_ENDS_IN_NUMBER = re.compile(r"(?:\d|10\^\{-?\d+\})\Z")
 _VALUE_END = re.compile(r"(?<=[\d})\]%°])|(?<=\\pi)")
 # After a number, these words change its value or leave it open.
 MODIFIER = re.compile(
@@ -125,12 +127,12 @@ def quantity_of(value: str) -> Quantity:
 def _split_unit(value: str) -> tuple[str, str]:
     for boundary in _VALUE_END.finditer(value, max(0, len(value) - 60)):
         expression, rest = value[: boundary.start()], value[boundary.start() :]
-        if UNIT.fullmatch(rest) and _is_unit(rest, after_digit=expression[-1].isdigit()):
+        if UNIT.fullmatch(rest) and _is_unit(rest, bool(_ENDS_IN_NUMBER.search(expression[-12:]))):
             return expression, rest.strip(" ~")
     return value, ""
 
 
-def _is_unit(rest: str, after_digit: bool) -> bool:
+def _is_unit(rest: str, after_number: bool) -> bool:
     """Whether the letters that end a value are its unit, and not variables as in 2ab or \\frac{1}{2} m g h."""
     if MODIFIER.match(rest) or _NOT_IN_A_UNIT.search(rest):
         return False
@@ -139,10 +141,10 @@ def _is_unit(rest: str, after_digit: bool) -> bool:
     if rest.startswith("~") or "°" in rest or not first.isascii():
         return True
     if len(first) == 1:
-        return known and after_digit and ("/" in rest if others else rest.startswith(" "))
+        return known and after_number and ("/" in rest if others else rest.startswith(" "))
     if rest.startswith((" ", "/")):
         return known or (is_word(first) and not (len(first) == 2 and "^" in rest))
-    return (known and after_digit) or (len(first) > 3 and is_word(first))
+    return (known and after_number) or (len(first) > 3 and is_word(first))
 
 
 def _number(expression: str) -> Fraction | None:

@@ -32,6 +32,8 @@ _OTHERS = (
     ("lb pound", "g", "453.59237"),
     ("oz ounce", "g", "28.349523125"),
     ("ml 毫升", "L", "0.001"),
+    ("MB megabyte", "MB", "1"),
+    ("GB gigabyte", "GB", "1"),  # not converted, since that may be by 1000 or by 1024
     ("°C celsius", "°C", "1"),
     ("°F fahrenheit", "°F", "1"),
     ("dollar USD 美元", "dollar", "1"),

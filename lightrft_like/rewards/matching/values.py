@@ -17,27 +17,36 @@ from lightrft_like.rewards.matching.quantities import (
 from lightrft_like.rewards.matching.text import CJK
 
 _MATRIX = re.compile(r"\\begin\{[a-z]*+\}[^$]*?\\end\{[a-z]*+\}")
+_COMMAND = r"\\(?:begin|end|operatorname)\{[^{}]*+\}|_\{[^{}]*+\}|\\[A-Za-z]++|\\."  # its letters are no words
+# These end a formula, although they are made of characters that formulas have.
+_PROSE = (
+    r"(?i:step|case) \d++:",
+    r"\((?:since|because|as) [^()]*+\)",
+    r"[A-Za-z]++'[a-z]++",  # it's
+    r"(?<![^ \n])[aAI](?= [A-Za-z\d])",  # a 20% discount
+    r"[A-Za-z]{3,}+ ?\^\{?[23]\}?",  # units^2
+    r"[.:;!?](?![^ \n])",  # the end of a clause
+    r"(?<=\d) (?=\([A-Za-z\d])",  # the space in "12 (3 times 4)"
+    r"(?<![^\n])(?:[-*]|\d++[.)])(?= [A-Za-z\d])",  # a list item's bullet or number
+)
 _TOKEN = re.compile(
-    r"(?P<command>\\(?:begin|end|operatorname)\{[^{}]*+\}|_\{[^{}]*+\}|\\[A-Za-z]++|\\.)"
-    r"|(?P<prose>(?i:step|case) \d++:|\((?:since|because|as) [^()]*+\)|"
-    r"[A-Za-z]++'[a-z]++|(?<![^ \n])[aAI](?= [A-Za-z\d])|[A-Za-z]{3,}+ ?\^\{?[23]\}?"
-    r"|[.:;!?](?![^ \n])|(?<=\d) (?=\([A-Za-z\d])|(?<![^\n])(?:[-*]|\d++[.)])(?= [A-Za-z\d]))"
-    r"|(?P<letters>[A-Za-z]++)"
-    r"|(?P<symbol>[\d{}()\[\]+*/^_=<>,.:;%°|!&~ ≈≤≥≠\u0391-\u03c9-])"
-    r"|.",
+    rf"(?P<command>{_COMMAND})|{'|'.join(_PROSE)}|(?P<letters>[A-Za-z]++)"
+    r"|(?P<symbol>[\d{}()\[\]+*/^_=<>,.:;%°|!&~ ≈≤≥≠\u0391-\u03c9-])|.",
     re.DOTALL,
 )
 _HAS_VALUE = re.compile(
     r"\d|\\(?:pi|infty|frac|sqrt|sin|cos|tan|cot|sec|csc|log|ln|emptyset)|[a-z] ?[+^=] ?[a-z]|[a-z] - [a-z]"
 )
-_WORD = re.compile(rf"\\(?:begin|end|operatorname)\{{[^{{}}]*+\}}|_\{{[^{{}}]*+\}}|\\[A-Za-z]++|([A-Za-z]++|[{CJK}])")
+_WORD = re.compile(rf"{_COMMAND}|([A-Za-z]++|[{CJK}])")
 _STATED_BEFORE = re.compile(
     r"(?:\banswer(?: is| would be| should be|:| =)|答案[是为:]?)[\s:=]*(?:(?:approximately|about|exactly) )?\Z", re.I
 )
 _STATED_AFTER = re.compile(r"(?: ?[^\W\d]++){0,2} ?(?:[.,;:!\n(]|\Z)|(?: \w++){0,2} (?:because|since|as)\b")
 _SECOND_THOUGHT = re.compile(r"\b(?:wait|actually|correction|mistake|no,)|等等|不对", re.IGNORECASE)
 _REJECTED_BEFORE = re.compile(
-    r"(?:(?:\bnot|\bcannot|n't)(?: be| equal(?: to)?)?|\b(?:rather than|instead of|neither|nor)|不是|不等于) ?\Z", re.I
+    r"(?:(?:\bnot|\bcannot|n't)(?: be| equal(?: to)?)?|不是|不等于"
+    r"|\b(?:(?:rather|less|fewer|more|greater) than|instead of|neither|nor)) ?\Z",
+    re.IGNORECASE,
 )
 _REJECTED_AFTER = re.compile(r" (?:is|would be) (?:wrong|incorrect|not (?:correct|right|the answer))")
 _JOINED = re.compile(

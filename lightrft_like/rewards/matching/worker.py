@@ -76,6 +76,7 @@ def _equal_within(key: str, answer: str, seconds: float) -> bool | None:
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
     except _OutOfTime:
+        signal.setitimer(signal.ITIMER_PROF, 0)  # it may have come just as the `finally` began
         return None
     except Exception:  # SymPy raises errors of many kinds on formulas that make no sense
         return False
