@@ -212,6 +212,30 @@ def test_gpqas_options_are_shuffled_by_the_seed_and_graded_by_letter(llama, tmp_
         assert scores == [option == "C" for option in columns["choices"]]
 
 
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_a_key_with_two_readings_is_refused_unless_the_columns_tell(llama, tmp_path, suffix):
+    def file_of(row):
+        path = tmp_path / f"test.{suffix}"
+        if suffix == "jsonl":
+            return write_rows(path, [row])
+        with path.open("w") as file:
+            csv.writer(file).writerows([row.keys(), row.values()])
+        return path
+
+    row = {"question": "2 - 2?", "choices": ["4", "2", "0", "6"], "answer": 2}
+    with pytest.raises(lightrft_like.UserError, match="text or index"):
+        evaluated(llama, tmp_path, file_of(row), rollout__max_new_tokens=1)
+    seen = []
+
+    def given_the_options(completions, answer, choices, **columns):
+        seen.extend(get("choice")([letter], answer, choices, **columns)[0] for letter in "ABCD")
+        return [0]
+
+    for columns in ({"subject": "algebra"}, {"answer_is": "index"}):
+        evaluated(llama, tmp_path, file_of(row | columns), ["choice", given_the_options], rollout__max_new_tokens=1)
+    assert seen == [0, 0, 1, 0] * 2
+
+
 def test_each_benchmark_is_asked_and_graded_in_its_own_way(media_model, tmp_path):
     clip, picture = tiny_media.make_media("audio", 0), tiny_media.make_media("image", 0)
     asked = [{"from": "user", "value": "q"}]
