@@ -7,13 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 from lightrft_like.config import ConfigLike, load_config
 from lightrft_like.config.importing import name_of
-from lightrft_like.config.inference import load_inference, run_of
+from lightrft_like.config.inference import load_inference, prompted_as_trained, run_of
 from lightrft_like.errors import UserError
 from lightrft_like.trainers.plans import Environment, Rewards, Tools, make_plan
 
 if TYPE_CHECKING:
     from lightrft_like.trainers.evaluation import Evaluation
     from lightrft_like.trainers.setup import Result
+
+_GENERATION_SETTINGS = {
+    *("max_new_tokens", "top_k", "top_p", "stop"),
+    *("engine", "engine_options", "cache_gb", "memory_fraction"),
+}
 
 
 def train(
@@ -74,18 +79,18 @@ def evaluate(
 def generate(
     model: str | os.PathLike[str], prompts: Any, temperature: float = 0.0, guidance: float | None = None, **rollout: Any
 ) -> list[str]:
-    """A response to each prompt or row; `rollout` is that section. A result of `ilql` is guided by its values.
+    """A response to each prompt or row. `rollout` holds the settings of that section which concern sampling.
 
-    A run's model/ folder gets its prompts as that run made them.
+    A result of `ilql` is guided by its values. A run's model/ folder gets its prompts as that run made them.
     """
-    tree: dict[str, Any] = {"model": {"path": model}, "rollout": rollout | {"eval_temperature": temperature}}
-    if run := run_of(model):
-        tree["data"] = load_config(run / "config.yaml").data.model_dump(
-            include={"system_prompt", "chat_template", "media"}
-        )
     if isinstance(prompts, str | os.PathLike):
         raise UserError("generate: give a list of prompts or rows")
-    return pkgutil.resolve_name("lightrft_like.trainers.generation:generate")(load_config(tree), prompts, guidance)
+    config = load_config({"model": {"path": model}, "rollout": rollout | {"eval_temperature": temperature}})
+    for name in rollout.keys() - _GENERATION_SETTINGS:
+        raise UserError(f"generate: {name} has no effect here; it takes {', '.join(sorted(_GENERATION_SETTINGS))}")
+    if run := run_of(model):
+        config = config.model_copy(update={"data": prompted_as_trained(config.data, run)})
+    return pkgutil.resolve_name("lightrft_like.trainers.generation:generate")(config, prompts, guidance)
 
 
 def _run(

@@ -16,6 +16,7 @@ from test_media_data import write_clip, write_tone
 import lightrft_like
 from lightrft_like.cli import main
 from lightrft_like.engines.native import NativeEngine
+from lightrft_like.errors import UserError
 from lightrft_like.tools.terminal import printable
 
 
@@ -94,3 +95,8 @@ def test_piped_input_stops_at_a_mistake(llama, chat, text, flags, message):
 def test_a_reward_model_is_refused(llama, tmp_path, chat):
     lightrft_like.reward(settings_for(llama, tmp_path, True, run__max_steps=1), PAIRS)
     assert "is a reward model" in chat("hi\n", tmp_path)[2]
+
+
+def test_generate_refuses_settings_that_it_would_ignore(llama):
+    with pytest.raises(UserError, match="generate: group_size has no effect"):
+        lightrft_like.generate(llama, ["a"], group_size=4)

@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter
 
+import chat_families
 import datasets
 import numpy as np
 import pandas
@@ -246,12 +247,16 @@ def test_supervised_rows_train_the_assistants_turns_and_their_end_markers(llama,
     assert trained_text(dataset_of(llama, [row], supervised=True, **settings)) == expected
 
 
-def test_a_template_that_drops_earlier_thinking(llama):
+def test_a_template_that_drops_earlier_thinking(llama, tmp_path):
     turns = [{**m, "content": f"<think>a</think>{m['content']}a"} if i % 2 else m for i, m in enumerate(DIALOGUE)]
-    dataset = dataset_of(llama, [{"messages": turns}], supervised=True)
     visible = "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
-    dataset.encoder.tokenizer.chat_template = tiny.TEMPLATE.replace("{{ m.content }}", visible)
-    assert trained_text(dataset) == "sa<|end|><think>a</think>éa<|end|>"
+    (tmp_path / "t.jinja").write_text(tiny.TEMPLATE.replace("{{ m.content }}", visible))
+    encoder = Encoder(Pretrained(ModelConfig(path=llama, chat_template=str(tmp_path / "t.jinja"))), DataConfig())
+    first = "<s><|turn|>user\ns<|end|>\n<|turn|>assistant\n"
+    assert chat_families.shown(encoder, chat_families.group_of(encoder, {"messages": turns})) == [
+        f"{first}«<think>a</think>sa<|end|>»",
+        f"{first}sa<|end|>\n<|turn|>user\nb<|end|>\n<|turn|>assistant\n«<think>a</think>éa<|end|>»",
+    ]
 
 
 def test_the_index_column_of_pandas_does_not_make_a_row_the_header(llama, tmp_path):

@@ -4,6 +4,7 @@ import json
 from importlib import metadata
 from pathlib import Path
 
+import chat_families
 import pytest
 from helpers import ROWS, stock_model
 from launch import PAIRS, SCORED
@@ -88,3 +89,35 @@ def test_offline_jobs(doctor, flags, rows, expected):
 
 def test_what_would_stop_the_job_stops_the_doctor(doctor):
     assert "row 2 (line 2): the reward 'math' needs" in doctor("--rewards math", [ROWS[0], {"prompt": "a"}], status=2)
+
+
+def test_keys_that_fail_against_themselves_and_prompts_that_are_all_alike(doctor):
+    rows = [
+        {"prompt": "Answer this.", "task": f"{n}?", "answer": key} for n, key in enumerate(["1", "2", "4 or 5", "7"])
+    ]
+    out = doctor("--rewards verdict --prompts 0", rows)
+    assert "2 of 4 answers earn nothing from 'verdict' even when given as they stand, such as '4 or 5' in" in out
+    assert "4 of 4 rows have the very same prompt" in out
+    out = doctor("--rewards math --prompts 0 --data.columns.prompt task", rows[:2])
+    assert "same prompt" not in out and "earn nothing" not in out
+
+
+def test_reasoning_that_is_not_trained(doctor, tmp_path):
+    thought = {"role": "assistant", "content": "a", "reasoning_content": "Let me see."}
+    question = {"role": "user", "content": "?"}
+    rows = [
+        {"messages": [question, thought | {"weight": 0}, question, thought | {"reasoning_content": "So."}]},
+        {"question": "?", "response": "a", "Complex_CoT": "A long chain of thought, step by step."},
+    ]
+    out = doctor("--prompts 0", rows, chat_families.save("qwen3", tmp_path))
+    assert "1 of 2 rows have reasoning that is not trained" in out and "'complex_cot' that looks like reasoning" in out
+    assert "teaches the model to skip it; see data.chat_template_kwargs. The first is train.jsonl, row 2" in out
+    model, rows = chat_families.save("gemma4_v9", tmp_path), [{"messages": [question, thought]}]
+    assert "set data.chat_template_kwargs to {enable_thinking: true}" in doctor("--prompts 0", rows, model)
+    assert "No problem" in doctor("--prompts 0 --data.chat_template_kwargs.enable_thinking true", rows, model)
+
+
+def test_it_says_how_much_disk_the_job_takes(doctor):
+    flags = "--rewards mine.py:varied --prompts 0 --rollout.group_size 4096 --run.max_steps"
+    assert "Disk, for 2 step(s)" in (out := doctor(f"{flags} 2")) and "fill the disk" not in out
+    assert "The run may fill the disk" in doctor(f"{flags} 1000000")

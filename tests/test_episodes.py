@@ -8,20 +8,20 @@ import time
 from contextlib import nullcontext
 from pathlib import Path
 
+import chat_families
 import launch
 import numpy as np
 import pytest
 import tiny
 import torch
-import trl
 from helpers import ROWS, dataset_of, flat, relative_error, settings_for, stock_logprobs, stock_model, trajectories
 
 import lightrft_like
 from lightrft_like.config import DataConfig, ModelConfig, RolloutConfig
+from lightrft_like.data.chat.tool_calls import call_id, calling
 from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.encoding import Encoder
 from lightrft_like.data.pretrained import Pretrained
-from lightrft_like.data.tool_calls import ToolCall, calling, tool_result
 from lightrft_like.data.types import Rollout
 from lightrft_like.engines.base import Engine, Request
 from lightrft_like.errors import UserError
@@ -101,36 +101,66 @@ def test_a_result_is_appended_in_the_templates_form_and_only_the_models_tokens_a
 
 
 @pytest.mark.parametrize(
-    ("name", "ends"),
+    "name",
     [
-        ("qwen2_5", "<|im_end|>"),
-        ("qwen3", "<|im_end|>"),
-        ("qwen3_coder", "<|im_end|>"),
-        ("qwen3_5_think", "<|im_end|>"),
-        ("llama3_1", "<|eot_id|>"),
-        ("mistral_nemo", "</s>"),
-        ("mistral_medium_3_5", "</s>"),
-        ("glm4moe", "<|observation|> <|user|>"),
-        ("gptoss", "<|call|> <|return|>"),
+        *("qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think", "llama3_1", "mistral_nemo", "mistral_medium_3_5"),
+        *("glm4moe", "glm5", "gptoss", "gemma4_v2", "gemma4_v5", "deepseekv3_v5", "lfm2_2_5"),
     ],
 )
-def test_real_templates_have_their_calls_read_and_their_results_written(tmp_path, name, ends):
-    path = tiny.save_text_model(tmp_path, generation=None)
-    tokenizer = tiny.make_tokenizer(ends.split())
-    tokenizer.save_pretrained(path)
-    encoder = encoder_of(path, Path(trl.__file__).with_name("chat_templates") / f"{name}.jinja")
-    encoder.pretrained.eos_ids = frozenset(tokenizer.convert_tokens_to_ids(ends.split()))
-    stage = Stage(RolloutConfig(tools=["given"]), encoder, [add], None, None)
-    question = {"role": "user", "content": "1 and 20?"}
-    reply = {"role": "assistant", "content": "", "tool_calls": [calling("add", {"a": 1, "b": "20"})]}
-    whole = encoder.apply_template([question, reply, {"role": "tool", "content": "21", **tool_result("add")}])
-    end = ends.split()[0]
-    said = stage.format.written(encoder, "add", {"a": 1, "b": "20"})
-    assert stage.format.read(f"<think>{said}</think>{said}", "") == [ToolCall("add", {"a": 1, "b": "20"})]
-    assert stage.format.read("It is 21.", "") == []
-    (rollout,) = played(encoder, [said, "21"], end=end)[0].rollouts
-    observed = tokenizer.decode([token for token, own in zip(rollout.ids, rollout.mask, strict=True) if not own])
-    assert "21" in observed and whole.endswith(said + end + observed)
+def test_real_templates_have_their_calls_read_and_their_results_written(tmp_path, name):
+    encoder = chat_families.encoder_of(name, tmp_path)
+    chat, question = encoder.chat, {"role": "user", "content": "1 and 20?"}
+    call = {"role": "assistant", "content": "", "tool_calls": [calling("add", {"a": 1, "b": "20"})]}
+    result = {"role": "tool", "content": "21", "name": "add", "tool_call_id": call_id(0)}
+    turns = chat.trained_turns([question, call, result, {"role": "assistant", "content": "So 21."}], None, {})
+    (rollout,) = played(encoder, [turn.completion for turn in turns], end="")[0].rollouts
+    observed = encoder.tokenizer.decode([t for t, own in zip(rollout.ids, rollout.mask, strict=True) if not own])
+    stock = encoder.tokenizer.apply_chat_template(
+        [question, chat.calls.for_template(call), result], add_generation_prompt=True, tokenize=False
+    )
+    assert rollout.turns[1]["content"] == "21" and stock.endswith(turns[0].completion[-20:] + observed)
+    assert rollout.text.endswith("So 21.") and rollout.text.count("<think>") == rollout.text.count("</think>")
+
+
+def test_each_of_several_results_is_written_under_its_own_tool(tmp_path):
+    def double(a: int) -> int:
+        """Double.
+
+        Args:
+            a: A number.
+        """
+        return 2 * a
+
+    encoder = chat_families.encoder_of("gemma4_v5", tmp_path)
+    calls = '<|tool_call>call:add{a:1,b:<|"|>2<|"|>}<tool_call|>'
+    calls += "<|tool_call>call:double{a:4}<tool_call|><|tool_response>"
+    (rollout,) = played(encoder, [calls, "Done.<turn|>"], [add, double], end="")[0].rollouts
+    assert encoder.tokenizer.decode(rollout.ids) == (
+        f'{calls}response:add{{value:<|"|>3<|"|>}}<tool_response|>'
+        '<|tool_response>response:double{value:<|"|>8<|"|>}<tool_response|>Done.<turn|>'
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "said", "observed"),
+    [
+        ("glm4moe", "a<|user|>", "\nOn.<|assistant|>"),
+        ("glm4moe", "a<|endoftext|>", "<|user|>\nOn.<|assistant|>"),
+        ("gptoss", "<|channel|>final<|message|>a<|return|>", "<|start|>user<|message|>On.<|end|><|start|>assistant"),
+        ("qwen3_5_think", "a", "<|im_end|>\n<|im_start|>user\nOn.<|im_end|>\n<|im_start|>assistant\n<think>\n"),
+    ],
+)
+def test_a_turn_is_closed_once_whichever_way_the_model_ended_it(tmp_path, name, said, observed):
+    class Once:
+        def reset(self):
+            return None
+
+        def step(self, action):
+            return "On.", 0, "z" in action
+
+    encoder = chat_families.encoder_of(name, tmp_path)
+    (rollout,) = played(encoder, [said, "z"], [], Once, end="")[0].rollouts
+    assert encoder.tokenizer.decode(rollout.ids) == f"{said}{observed}z"
 
 
 def test_a_template_without_tool_calls_is_refused(llama, tmp_path):
@@ -307,7 +337,10 @@ def test_an_episode_with_a_picture_is_what_the_processor_makes_of_the_whole_conv
     picture = rollout.context.added[0]
     turns = [("assistant", "one"), ("user", "On."), ("assistant", "two"), ("user", "On: ", picture)]
     expected = encoder.prompt(
-        encoder.apply_template(group.example.messages + [encoder.message(*turn) for turn in turns]), [picture]
+        encoder.processor.apply_chat_template(
+            group.example.messages + [encoder.message(*turn) for turn in turns], add_generation_prompt=True
+        ),
+        [picture],
     )
     assert rollout.context.ids == expected.ids == (group.prompt.ids + rollout.ids)[: len(expected.ids)]
     torch.testing.assert_close(rollout.context.media, expected.media)

@@ -276,12 +276,17 @@ def test_a_runs_configuration_evaluates_its_result_and_leaves_the_run_alone(run,
     assert lightrft_like.train(own).metrics == run.metrics
 
 
-def test_a_result_that_is_stale_or_lacks_its_system_prompt_is_pointed_out(run, tmp_path):
+def test_a_stale_result_is_pointed_out_and_a_result_keeps_its_system_prompt(run, tmp_path):
     shutil.copytree(run.output_dir, folder := tmp_path / "run")
     assert not load_inference("eval", folder / "config.yaml").warnings
     os.utime(folder / "model", (0, 0))
-    stale, bare = load_inference("eval", {"model": {"path": folder}}).warnings
-    assert "checkpoint that is newer" in stale and "data.system_prompt" in bare
+    inference = load_inference("eval", {"model": {"path": folder}})
+    (stale,) = inference.warnings
+    assert "checkpoint that is newer" in stale and inference.config.data.system_prompt == "Be brief."
+    assert (
+        load_inference("eval", {"model": {"path": folder}}, {"data.system_prompt": None}).config.data.system_prompt
+        is None
+    )
     shutil.rmtree(folder / "model")
     with pytest.raises(UserError, match="has no result yet"):
         load_inference("eval", folder / "config.yaml")

@@ -249,3 +249,11 @@ def test_calls_in_the_sides_of_a_pair_from_arrow():
 def test_a_pair_that_cannot_be_kept_whole_is_refused(row, reason):
     with pytest.raises(RowError, match=reason):
         read_pair([row])
+
+
+def test_a_letter_for_choices_that_the_prompt_does_not_show_is_refused(llama):
+    row = {"prompt": "Which is red?", "choices": ["grass", "blood"], "answer": "B"}
+    with pytest.raises(UserError, match="row 1: its answer names one of the choices, which the prompt does not show"):
+        dataset_of(llama, [row]).example(0)
+    for changes in ({"answer": "blood"}, {"prompt": "Which is red? (A) grass (B) blood"}):
+        assert dataset_of(llama, [row | changes]).example(0)

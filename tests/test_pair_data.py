@@ -244,7 +244,9 @@ def test_a_critique_is_trained_before_the_verdict_and_fixes_the_order(llama):
     dataset = dataset_of(llama, [PLAIN | {"critique": "The first is kind."}], supervised=True, judge=True)
     assert surveyed(dataset).rows[0].tolist() == [0]
     group = dataset.group(0)
-    trained = [token for token, marked in zip(group.prompt.ids[1:], group.rollouts[0].mask, strict=True) if marked]
+    (rollout,) = group.rollouts
+    trained = (group.prompt.ids + rollout.ids)[-len(rollout.mask) :]
+    assert rollout.mask.all()
     assert (
         dataset.encoder.tokenizer.decode(trained) == "The first is kind.\n<answer>Response 1 is better</answer><|end|>"
     )

@@ -133,7 +133,7 @@ def test_scores_equal_pooling_over_the_stock_states(media_model, family, kind, p
     stock = getattr(transformers, about_media.encoder.pretrained.model_class).from_pretrained(path)
     expected, encoder = [], about_media.encoder
     for side in (side for group in groups for side in group.example.sides):
-        inputs = stock_inputs(encoder.prompt(encoder.render(side), side.media), [], "cpu")
+        inputs = stock_inputs(encoder.prompt(encoder.transcript(side), side.media), [], "cpu")
         outputs = model.score(stock(**inputs, output_hidden_states=True).hidden_states[-1][0])
         logits, values = outputs.chunk(2, 1)
         expected.append(outputs[-1] if pooling == "last" else (logits.softmax(0) * values).sum(0).view(2, -1).sum(1))

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
+    JsonValue,
     PositiveFloat,
     PositiveInt,
     model_validator,
@@ -14,11 +15,11 @@ from lightrft_like.config.base import Section, entries
 
 class Source(Section):
     path: str
-    """File, folder or hub id."""
+    """File, folder, glob or hub id."""
     split: str | None = None
-    """Which split of a hub set or folder, or which value of a file's `split` column."""
+    """Which split of a hub set or folder, or which value of a file's `split` column; `all` takes every one."""
     subset: str | None = None
-    """The configuration name of a hub set."""
+    """The configuration name of a hub set, or of a folder that is laid out like one."""
     weight: PositiveFloat | None = None
     """This source's share of the rows drawn. Without weights, sources are concatenated."""
 
@@ -63,7 +64,7 @@ class MediaConfig(Section):
 
 class DataConfig(Section):
     train: Sources = ()
-    """File, folder or hub id; or a list of them, each optionally {path, split, subset, weight}."""
+    """File, folder, glob or hub id; or a list of them, each optionally {path, split, subset, weight}."""
     eval: Sources = ()
     """Held-out data, in the same form."""
     mixed: Sources = ()
@@ -74,12 +75,14 @@ class DataConfig(Section):
     """Added to rows that have no system message of their own."""
     chat_template: bool = True
     """Make a plain string a user turn, if the model has a chat template."""
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    """Passed to the chat template, such as {enable_thinking: false}. A column of this name wins over it."""
     shuffle: bool = True
     """Visit the rows in a new seeded order on each pass."""
     max_prompt_tokens: PositiveInt | None = None
     """Limit on a prompt (for `sft`, a row), media included. Default: the context less the new tokens."""
     max_eval_rows: PositiveInt | None = None
-    """Evaluate on the first rows only."""
+    """Evaluate on this many rows of each source, from its start."""
     drop_invalid: bool = False
     """Drop and count broken or over-long rows, instead of stopping."""
     rows_per_step: PositiveInt = 16

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from lightrft_like.config.base import Section
+from lightrft_like.config.data import DataConfig
 from lightrft_like.config.defaults import RESPONSE_TOKENS
 from lightrft_like.config.loading import ConfigLike, dotted_fields, load, load_config, read_tree
 from lightrft_like.config.rollout import RolloutConfig
@@ -110,10 +111,16 @@ def load_inference(command: str, source: ConfigLike, overrides: Mapping[str, Any
         written = Path(config.model.path).expanduser().stat().st_mtime
         if any(checkpoint.stat().st_mtime > written for checkpoint in run.glob("checkpoints/step-*")):
             warnings.append(f"'{run}' has a checkpoint that is newer than this model; `lightrft-like export` gives it.")
-        own = load_config(run / "config.yaml").data.model_dump(include=_PROMPTING, exclude_defaults=True)
-        if unset := [f"data.{name}" for name in own if not trained and name not in config.data.model_fields_set]:
-            warnings.append(f"The model was trained with {' and '.join(unset)}; --config {run}/config.yaml adds that.")
+        if not trained:
+            config = config.model_copy(update={"data": prompted_as_trained(config.data, run)})
     return Inference(config.model_copy(update={"rollout": _sampling(config, trained)}), trained is not None, warnings)
+
+
+def prompted_as_trained(data: DataConfig, run: Path) -> DataConfig:
+    """A run's result gets its prompts as that run made them, unless `data` says otherwise."""
+    stored = load_config(run / "config.yaml").data
+    changed = stored.model_dump(include=_PROMPTING, exclude_defaults=True)
+    return data.model_copy(update={name: getattr(stored, name) for name in changed.keys() - data.model_fields_set})
 
 
 def unused_by(command: str) -> tuple[str, ...]:

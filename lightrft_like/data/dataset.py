@@ -12,11 +12,12 @@ from lightrft_like.data.encoding import Encoder
 from lightrft_like.data.layouts import Layouts
 from lightrft_like.data.pair_formats import PairTable
 from lightrft_like.data.pairs import pair_example, pair_samples
+from lightrft_like.data.posing import check_choices
 from lightrft_like.data.recorded import is_recorded, recorded_example, recorded_samples, reward_of
+from lightrft_like.data.sequences import supervised_samples
 from lightrft_like.data.sources import open_object, open_source
 from lightrft_like.data.splicing import spliced
 from lightrft_like.data.tables import Table
-from lightrft_like.data.targets import supervised_sample
 from lightrft_like.data.types import Example, Group, Prompt, RowError, Task
 from lightrft_like.errors import UserError
 
@@ -38,6 +39,7 @@ class Dataset:
         self.role, self.encoder, self.task, self.limit = role, encoder, task, limit
         self.config = encoder.config
         self.tools: list[Any] | None = None  # descriptions that replace the rows' own
+        self.one_sequence = False  # for a trainer that gives a whole row one reward
         self.pose: Callable[[Example], Example] | None = None  # rewords each question
         self._pairs = (self.config.judge and role != "mixed") or task in ("replies", "scores")
         kinds = set(encoder.pretrained.preprocessors)
@@ -106,6 +108,8 @@ class Dataset:
                     reward = reward_of(example)
                     return example if reward is not None and reward >= least else None
                 example = self.pose(example) if self.pose else example
+                if self.task == "prompts":
+                    check_choices(example)
                 return replace(example, tools=self.tools) if self.tools else example
             pair, swapped = part.table.pair(index, columns, self.layouts)
             return None if pair is None else pair_example(self.encoder, pair, self.task, swapped)
@@ -120,20 +124,29 @@ class Dataset:
             elif example.sides:
                 prompt, rollouts = pair_samples(self.encoder, example.sides, self.task == "scores")
             elif self.task == "supervised":
-                prompt, rollout = supervised_sample(self.encoder, example)
-                rollouts = [rollout]
+                prompt, rollouts = supervised_samples(self.encoder, example, self.one_sequence)
             else:
                 prompt, rollouts = self.encoder.prompt(self.encoder.render(example), example.media), []
-            lengths = [
-                len((r.context or prompt).ids) + len(r.ids) - 1 for r in rollouts if example.sides or example.recorded
-            ]
+            lengths = [len((r.context or prompt).ids) + len(r.ids) - 1 for r in rollouts]
             self.check_length(max(lengths, default=len(prompt.ids)), bool(prompt.media))
         return Group(prompt, rollouts, row, slot, example, labels=example.labels, margin=example.margin)
+
+    def texts(self, example: Example) -> list[str]:
+        """The text of each sequence that the model would get for the row, or for one side of a pair."""
+        if self.task == "scores":
+            return [self.encoder.transcript(example)]
+        if self.task == "prompts" or example.recorded:
+            return [self.encoder.render(example)]
+        turns = self.encoder.trained_turns(example, append_only=self.one_sequence or self.task == "replies")
+        texts = [turn.context + turn.completion for turn in turns]
+        return [text for text, later in zip(texts, [*texts[1:], ""], strict=True) if not later.startswith(text)]
 
     def restored(self, row: int, light: Prompt) -> Prompt:
         """A prompt or a rollout's context, with the media that it left on another rank or in an earlier step."""
         if not light.pieces:
-            return self.group(row).prompt
+            group = self.group(row)
+            contexts = (rollout.context for rollout in group.rollouts if rollout.context)
+            return next((context for context in contexts if context.ids == light.ids), group.prompt)
         example = self.example(row)
         assert example is not None
         return spliced(self.encoder, light.pieces, example.media, light.added)
@@ -142,11 +155,14 @@ class Dataset:
         if tokens == 0:
             raise RowError("the prompt has no tokens")
         if self.limit is not None and tokens > self.limit:
-            remedy = "lower rollout.max_new_tokens, which shares the context with it, " * (self.task == "prompts")
-            raise RowError(
-                f"it has {tokens} tokens{' with its media' if with_media else ''}, and the limit is {self.limit}; "
-                f"shorten it, {remedy}raise data.max_prompt_tokens if the model allows, or set data.drop_invalid"
-            )
+            raise self.too_long(str(tokens), with_media)
+
+    def too_long(self, count: str, with_media: bool = False) -> RowError:
+        remedy = "lower rollout.max_new_tokens, which shares the context with it, " * (self.task == "prompts")
+        return RowError(
+            f"it has {count} tokens{' with its media' if with_media else ''}, and the limit is {self.limit}; "
+            f"shorten it, {remedy}raise data.max_prompt_tokens if the model allows, or set data.drop_invalid"
+        )
 
     def _locate(self, row: int) -> tuple[_Part, int]:
         index = bisect.bisect_right(self._starts, row) - 1

@@ -4,17 +4,17 @@ import copy
 import re
 import threading
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
-import jinja2
 from torch import is_tensor
 
 from lightrft_like.config import DataConfig, MediaConfig
+from lightrft_like.data.chat import TrainedTurn
 from lightrft_like.data.decoding import decode_audio, decode_image, decode_video
+from lightrft_like.data.messages import text_of
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Example, Media, MediaKind, Message, Prompt, RowError
-from lightrft_like.errors import first_line
+from lightrft_like.errors import UserError, first_line, suggestion
 
 _NUMBERS_PER_PATCH = 3 * 16 * 16
 
@@ -26,7 +26,8 @@ class Encoder:
         self.processor = copy.deepcopy(pretrained.processor)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.lock = threading.RLock()
-        self._template = self.processor.chat_template or self.tokenizer.chat_template
+        self.chat = pretrained.chat
+        self._check_template_kwargs()
         self._bos = self.tokenizer.bos_token
         # An encoder's input keeps that end marker; a causal model would stop there.
         self._appends_eos = (
@@ -35,18 +36,16 @@ class Encoder:
         tokens = {kind: getattr(self.processor, f"{kind}_token", None) for kind in pretrained.preprocessors}
         tokens["image"] = getattr(self.processor, "boi_token", tokens.get("image"))  # Gemma 3 expands this one
         self._placeholders = {kind: str(token) for kind, token in tokens.items() if token}
-        self._openers: tuple[str, ...] = ()
-        self._reply_header = None
         controls = [
             token for token in self.tokenizer.convert_ids_to_tokens(sorted(pretrained.control_ids)) if token[1:]
         ]
         self._controls = re.compile("|".join(map(re.escape, [*controls, *self._placeholders.values()])) or "(?!)")
-        if self._template:
-            before, _, after = self.apply_template([self.message("user", "\0")]).partition("\0")
-            self._openers = tuple(
-                token for token in self.tokenizer.get_added_vocab() if token.strip() and token in before
-            )
-            self._reply_header = after.strip()
+
+    def _check_template_kwargs(self) -> None:
+        known = self.chat.template.variables
+        for name in self.config.chat_template_kwargs.keys() - known:
+            cause = "the chat template does not use it" if self.has_template else "the model has no chat template"
+            raise UserError(f"data.chat_template_kwargs.{name} has no effect: {cause}.{suggestion(name, known)}")
 
     def inert(self, text: str) -> str:
         """Text from a model or a tool, in which a spelt-out control token cannot end a turn or stand for media."""
@@ -65,69 +64,97 @@ class Encoder:
 
     @property
     def has_template(self) -> bool:
-        return bool(self._template)
+        return bool(self.chat.template.source)
 
-    @cached_property
-    def closing(self) -> str:
-        """What the template puts after a finished reply."""
-        text = self.apply_template([self.message("user", "a"), self.message("assistant", "\0")])
-        return text.partition("\0")[2]
+    def template_kwargs(self, example: Example) -> dict[str, Any]:
+        return self.config.chat_template_kwargs | example.template_kwargs
 
-    @cached_property
-    def end_markers(self) -> list[str]:
-        return self.tokenizer.convert_ids_to_tokens(sorted(self.pretrained.eos_ids))
+    def continuation(self, text: str, after: int | None = None) -> list[int]:
+        """Ids for text in the middle of a sequence, where a tokenizer must not add a BOS or a leading space.
 
-    def without_end(self, text: str) -> str:
-        return next((text.removesuffix(marker) for marker in self.end_markers if text.endswith(marker)), text)
-
-    def continuation(self, text: str) -> list[int]:
-        """Ids for text in the middle of a sequence, where a tokenizer must not add a BOS or a leading space."""
+        `after` is the token before it, which matters if that is a stop token that swallows white space.
+        """
         with self.lock:
-            return self.tokenizer(self.tokenizer.eos_token + text, add_special_tokens=False, verbose=False)[
-                "input_ids"
-            ][1:]
-
-    def is_rendered(self, text: str) -> bool:
-        return text.startswith(self._openers) or bool(self._reply_header and self._reply_header in text)
+            anchor = self.tokenizer.eos_token
+            if after in self.chat.stop_ids and (token := self.tokenizer.decode([after])) in self.chat.stop_tokens:
+                anchor = token
+            return self.tokenizer(anchor + text, add_special_tokens=False, verbose=False)["input_ids"][1:]
 
     def is_chat(self, example: Example) -> bool:
-        """Whether the chat template applies. A bare string may be meant as it is, or be rendered already."""
+        """Whether the chat template applies. A prompt may be rendered already, or be a string to take as it is."""
         if example.recorded:
             return False
-        if not example.plain:
-            if not self._template:
-                raise RowError("the row holds messages, but the model has no chat template")
-            return True
-        if not (self._template and self.config.chat_template) or all(m["role"] != "user" for m in example.messages):
+        if not (example.plain or self.has_template):
+            raise RowError("the row holds messages, but the model has no chat template")
+        questions = [text_of(message["content"]) for message in example.messages if message["role"] == "user"]
+        if example.plain and not (self.has_template and self.config.chat_template and questions):
             return False
-        if not self.is_rendered(str(example.prompt)):
+        if not any(map(self.chat.is_rendered if example.plain else self.chat.holds_turns, questions)):
             return True
-        if example.messages[0]["role"] == "system":
+        if example.messages[0]["role"] in ("system", "developer"):
             raise RowError("the prompt is already rendered, so a system prompt cannot be added to it")
+        if not example.plain and [message["role"] for message in example.messages[1:]] not in ([], ["assistant"]):
+            raise RowError("a user turn holds text to which the chat template was applied already, beside other turns")
         return False
 
-    def render(self, example: Example, messages: list[Message] | None = None) -> str:
-        """The example's text, or that of its first `messages`. Unless the assistant spoke last, it opens a reply."""
-        messages = example.messages if messages is None else messages
+    def is_rendered(self, example: Example) -> bool:
+        """Whether the row came with the chat template applied, so that it has opened the model's turn itself."""
+        return self.has_template and not self.is_chat(example) and self.chat.is_rendered(self._joined(example.messages))
+
+    def render(self, example: Example) -> str:
+        """The prompt from which the model samples."""
         if self.is_chat(example):
-            self._check_tools(example)
-            text = self.apply_template(messages, tools=example.tools, continue_final_message=example.prefilled)
+            text = self.chat.prompt(example.messages, example.tools, self.template_kwargs(example))
         else:
-            text = "".join(self.content(m) + ("\n\n" if m["role"] == "system" else "") for m in messages)
-        if messages is example.messages:
-            for kind, placeholder in self._placeholders.items():
-                found, items = text.count(placeholder), sum(media.kind == kind for media in example.media)
-                if found != items:
-                    raise RowError(f"after the chat template it has {found} of '{placeholder}' for {items} {kind}(s)")
+            text = self._untemplated(example, example.messages)
+        self._check_placeholders(text, example.media)
         return text
 
-    def _check_tools(self, example: Example) -> None:
-        if example.tools and "tools" not in str(self._template):
-            raise RowError(
-                "the model's chat template would leave out its tools; data.columns {tools: null} allows that"
-            )
-        if "tool_calls" not in str(self._template) and any(message.get("tool_calls") for message in example.messages):
-            raise RowError("the model's chat template would leave out its tool calls")
+    def trained_turns(self, example: Example, append_only: bool = False) -> list[TrainedTurn]:
+        if self.is_chat(example):
+            kwargs = self.template_kwargs(example)
+            turns = self.chat.trained_turns(example.messages, example.tools, kwargs, append_only)
+        else:
+            *earlier, last = example.messages
+            context = self._untemplated(example, earlier)
+            trained = last.get("weight") != 0 and (text_of(last["content"]) or last.get("reasoning_content"))
+            turns = [TrainedTurn(context, self.chat.continuing(context, last), len(example.media))] if trained else []
+        if not turns:
+            raise RowError("nothing to train on: every assistant turn is empty or has weight 0")
+        for turn in turns:
+            self._check_placeholders(turn.context + turn.completion, example.media[: turn.media])
+        return turns
+
+    def transcript(self, example: Example) -> str:
+        """What a scalar model reads. A reply ends as the template ends one, even if the prompt came rendered."""
+        *earlier, last = example.messages
+        if self.is_chat(example):
+            text = self.chat.transcript(example.messages, example.tools, self.template_kwargs(example))
+        elif last["role"] == "assistant":
+            context, ending = self._untemplated(example, earlier), self.chat.endings.reply
+            trailing = ending.trailing if ending.written and self.is_rendered(example) else ""
+            text = context + self.chat.continuing(context, last) + trailing
+        else:
+            text = self._untemplated(example, example.messages)
+        self._check_placeholders(text, example.media)
+        return text
+
+    def _untemplated(self, example: Example, messages: Sequence[Message]) -> str:
+        text = self._joined(messages)
+        if any(message.get("tool_calls") for message in example.messages):
+            raise RowError("its tool calls need the chat template, which does not apply to this row")
+        if example.tools and not self.chat.is_rendered(text):  # a rendered prompt describes them itself
+            raise RowError("its tools need a chat template; data.columns {tools: null} leaves them out")
+        return text
+
+    def _joined(self, messages: Sequence[Message]) -> str:
+        return "".join(self.content(m) + ("\n\n" if m["role"] == "system" else "") for m in messages)
+
+    def _check_placeholders(self, text: str, media: Sequence[Media]) -> None:
+        for kind, placeholder in self._placeholders.items():
+            found, items = text.count(placeholder), sum(item.kind == kind for item in media)
+            if found != items:
+                raise RowError(f"after the chat template it has {found} of '{placeholder}' for {items} {kind}(s)")
 
     def content(self, message: Message) -> str:
         if isinstance(message["content"], str):
@@ -136,21 +163,11 @@ class Encoder:
             part["text"] if part["type"] == "text" else self._placeholders[part["type"]] for part in message["content"]
         )
 
-    def apply_template(self, messages: list[Message], **options: Any) -> str:
-        owner = self.processor if self.processor.chat_template else self.tokenizer
-        # Unused without tokenising, but SmolVLM's processor warns on every call that lacks them (transformers 5.17).
-        options |= {} if owner is self.tokenizer else {"processor_kwargs": {"padding": False}}
-        reply = messages[-1]["role"] != "assistant"
-        try:
-            return owner.apply_chat_template(messages, add_generation_prompt=reply, tokenize=False, **options)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise RowError(f"the model's chat template refuses it: {first_line(error)}") from error
-
-    def tokenize(self, text: str, offsets: bool = False) -> dict[str, list[Any]]:
+    def tokenize(self, text: str) -> list[int]:
         with self.lock:
             special = self._adds_special(text)
-            encoded = self.tokenizer(text, add_special_tokens=special, return_offsets_mapping=offsets, verbose=False)
-        return {name: values[:-1] if special and self._appends_eos else values for name, values in encoded.items()}
+            ids = self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+        return ids[:-1] if special and self._appends_eos else ids
 
     def _adds_special(self, text: str) -> bool:
         """Exactly one BOS: the tokenizer adds its own only where the text has none."""
@@ -158,7 +175,7 @@ class Encoder:
 
     def prompt(self, text: str, media: list[Media]) -> Prompt:
         if not media:
-            return Prompt(self.tokenize(text)["input_ids"], text)
+            return Prompt(self.tokenize(text), text)
         decoded = self.decode(media)
         try:
             with self.lock:
@@ -169,7 +186,7 @@ class Encoder:
         for name in ("attention_mask", "video_metadata"):
             outputs.pop(name, None)
         numbers = sum(value.numel() for value in outputs.values() if is_tensor(value) and value.is_floating_point())
-        ids, bare_ids = outputs.pop("input_ids")[0].tolist(), self.tokenize(text)["input_ids"]
+        ids, bare_ids = outputs.pop("input_ids")[0].tolist(), self.tokenize(text)
         return Prompt(ids, text, outputs, numbers // _NUMBERS_PER_PATCH, bare_ids=bare_ids, decoded=decoded)
 
     def decode(self, media: list[Media]) -> dict[MediaKind, list[Any]]:

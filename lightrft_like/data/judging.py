@@ -1,10 +1,11 @@
 """What a generative judge is shown, which is the same when it is trained and when it is used."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 
 from lightrft_like.data.encoding import Encoder
-from lightrft_like.data.layouts import text_of
+from lightrft_like.data.messages import text_of
 from lightrft_like.data.types import Example, Media, Message
 
 _TAG = re.compile("<(/?answer)>", re.IGNORECASE)
@@ -61,7 +62,11 @@ def _transcript(encoder: Encoder, messages: Sequence[Message], media: Sequence[M
     for index, message in enumerate(messages):
         if len(messages) > 1:
             yield "\n" * bool(index) + f"{message['role']}: "
+        if reasoning := message.get("reasoning_content"):
+            yield encoder.inert(f"<think>{reasoning}</think>")
         content = message["content"]
         for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
             yield encoder.inert(part["text"]) if part["type"] == "text" else next(items)
+        for call in message.get("tool_calls") or ():
+            yield encoder.inert(f"\nTool call: {json.dumps(call['function'], ensure_ascii=False)}")
     yield from items  # a prompt that came rendered has placeholders in its text, not parts

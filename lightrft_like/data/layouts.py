@@ -13,8 +13,7 @@ from lightrft_like.data.cells import is_blank, parsed
 from lightrft_like.data.clashes import all_text, check_columns, contains, repeats
 from lightrft_like.data.columns import DIALOGUES, Cells, Columns
 from lightrft_like.data.function_calling import link_calls, tools_of
-from lightrft_like.data.messages import check_weights, holds_messages, is_message, messages_of, transcript_of
-from lightrft_like.data.messages import text_of as text_of
+from lightrft_like.data.messages import check_weights, holds_messages, is_message, messages_of, text_of, transcript_of
 from lightrft_like.data.parts import place_media
 from lightrft_like.data.types import Example, Media, MediaKind, Message, Row, RowError
 

@@ -1,7 +1,6 @@
 """Everything about a pretrained model but its weights: enough to check the data before those load."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +10,9 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from lightrft_like.config import ModelConfig
+from lightrft_like.config.base import listed
+from lightrft_like.data.chat import ChatFormat
+from lightrft_like.data.chat.template import with_defaults
 from lightrft_like.data.types import MediaKind
 from lightrft_like.errors import UserError, first_line, suggestion
 
@@ -20,8 +22,6 @@ _PREPROCESSORS: dict[MediaKind, str] = {
     "video": "video_processor",
     "audio": "feature_extractor",
 }
-# Tags that rewards look for stay in a completion even where the tokenizer counts them as special.
-_MEANINGFUL_TAG = re.compile("think|answer|reason|box|tool_call", re.IGNORECASE)
 
 
 @contextmanager
@@ -106,21 +106,22 @@ class Pretrained:
         return [index for index in range(min(self.vocabulary, 2000)) if index not in added]
 
     @cached_property
-    def eos_ids(self) -> frozenset[int]:
-        """The tokenizer's, and those at which `generate` would stop. No other generation setting is used."""
+    def chat(self) -> ChatFormat:
+        """Of the model's generation settings, only the tokens at which `generate` would stop are used."""
         try:
             generation = transformers.GenerationConfig.from_pretrained(self.path)
         except OSError:  # the file is optional
             generation = transformers.GenerationConfig.from_model_config(self.config)
-        listed = generation.eos_token_id
-        ids = [self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
-        return frozenset(token for token in ids if token is not None)
+        declared = {self.tokenizer.eos_token_id, *listed(generation.eos_token_id)} - {None}
+        return ChatFormat(self.processor, self.multimodal, declared)
 
-    @cached_property
+    @property
+    def eos_ids(self) -> frozenset[int]:
+        return self.chat.stop_ids
+
+    @property
     def control_ids(self) -> frozenset[int]:
-        """End markers and other special tokens that are no part of what the model says."""
-        added = self.tokenizer.added_tokens_decoder.items()
-        return self.eos_ids | {i for i, token in added if token.special and not _MEANINGFUL_TAG.search(token.content)}
+        return self.chat.control_ids
 
     @cached_property
     def placeholder_ids(self) -> frozenset[int]:
@@ -129,8 +130,11 @@ class Pretrained:
         tokens = (getattr(owner, name, None) for owner in (self.processor, self.tokenizer) for name in names)
         return frozenset(self.tokenizer.convert_tokens_to_ids([str(token) for token in tokens if token]))
 
-    def completion_text(self, ids: list[int], stops: Sequence[str] = ()) -> str:
-        """The last token may run past a stop string. It is trained whole, but rewards do not see the excess."""
-        visible = [token for token in ids if token not in self.control_ids]
-        text = self.tokenizer.decode(visible, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-        return text[: min((text.find(stop) + len(stop) for stop in stops if stop in text), default=None)]
+    def remember(self, generation: Any, template_kwargs: Mapping[str, Any]) -> None:
+        """Before a result is saved: it then stops and thinks as it was trained to, in any library that loads it."""
+        known = listed(generation.eos_token_id)
+        if taught := sorted(self.eos_ids - set(known)):
+            generation.eos_token_id = [*known, *taught]
+        for owner in {id(own): own for own in (self.processor, self.tokenizer)}.values():
+            if template_kwargs and owner.chat_template:
+                owner.chat_template = with_defaults(owner.chat_template, template_kwargs)

@@ -1,5 +1,6 @@
 """Prompts that are put together from ids, so that no token is rendered or encoded a second time."""
 
+import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -27,14 +28,21 @@ def extended(prompt: Prompt, ids: list[int]) -> Prompt:
 
 
 def spliced(encoder: Encoder, pieces: list[str | list[int]], media: list[Media], added: list[Media]) -> Prompt:
-    """`pieces` are text and ids in turn, with text first and last.
+    """A prompt that remembers its `pieces` and the media `added` to the row's, so that it can be made again."""
+    return replace(spliced_with_starts(encoder, pieces, media + added)[0], pieces=pieces, added=added)
+
+
+def spliced_with_starts(
+    encoder: Encoder, pieces: list[str | list[int]], media: list[Media]
+) -> tuple[Prompt, list[int]]:
+    """`pieces` are text and ids in turn, with text first and last. Also gives where each piece of ids begins.
 
     The processor must see all media at once. So it gets the texts joined by an end marker, which no tokenizer
     merges with its neighbours, and each of those markers then gives way to its ids.
     """
     texts, fillings = [p for p in pieces if isinstance(p, str)], [p for p in pieces if not isinstance(p, str)]
     marker, marker_id = encoder.tokenizer.eos_token or "", encoder.tokenizer.eos_token_id
-    prompt = encoder.prompt(marker.join(texts), media + added)
+    prompt = encoder.prompt(marker.join(texts), media)
     ordinals = [sum(text.count(marker) + 1 for text in texts[: index + 1]) - 1 for index in range(len(fillings))]
 
     def filled(ids: list[int], values: list[int], blank: bool = False) -> list[int]:
@@ -47,4 +55,7 @@ def spliced(encoder: Encoder, pieces: list[str | list[int]], media: list[Media],
 
     types = {n: v.new_tensor([filled(prompt.ids, v[0].tolist(), blank=True)]) for n, v in _per_token(prompt).items()}
     ids, bare_ids = (filled(own, own) if own else [] for own in (prompt.ids, prompt.bare_ids))
-    return replace(prompt, ids=ids, bare_ids=bare_ids, media=prompt.media | types, pieces=pieces, added=added)
+    places = [place for place, token in enumerate(prompt.ids) if token == marker_id]
+    growth = itertools.accumulate((len(filling) - 1 for filling in fillings), initial=0)
+    starts = [places[ordinal] + shift for ordinal, shift in zip(ordinals, growth, strict=False)]
+    return replace(prompt, ids=ids, bare_ids=bare_ids, media=prompt.media | types), starts

@@ -14,7 +14,8 @@ import numpy as np
 from PIL import Image
 from transformers.utils import get_json_schema
 
-from lightrft_like.data.tool_calls import ToolCall, tool_result
+from lightrft_like.data.chat import ToolCall
+from lightrft_like.data.chat.tool_calls import call_id
 from lightrft_like.data.types import Media
 from lightrft_like.errors import UserError, first_line
 from lightrft_like.rewards.calling import Overdue, Worker
@@ -59,10 +60,12 @@ class Tools:
             raise UserError("rollout.tools: two tools have the same name")
 
     async def run(self, calls: Sequence[ToolCall]) -> list[Observation]:
-        return await asyncio.gather(*map(self._run, calls))
+        return await asyncio.gather(*map(self._run, calls, range(len(calls))))
 
-    async def _run(self, call: ToolCall) -> Observation:
-        fields = {"role": "tool", **tool_result(call.name if call.name in self.functions else "unknown")}
+    async def _run(self, call: ToolCall, index: int) -> Observation:
+        name = call.name if call.name in self.functions else "unknown"
+        identifier = call.id if call.id and call.id.isalnum() else call_id(index)
+        fields: dict[str, Any] = {"role": "tool", "name": name, "tool_call_id": identifier}
         if not isinstance(call.arguments, dict):
             error = "the tool call is malformed"
         elif call.name not in self.functions:

@@ -11,10 +11,9 @@ import numpy as np
 import torch
 
 from lightrft_like.config import RolloutConfig
+from lightrft_like.data.chat import ToolCall
 from lightrft_like.data.encoding import Encoder
 from lightrft_like.data.splicing import spliced
-from lightrft_like.data.tool_calls import ToolFormat
-from lightrft_like.data.turns import between
 from lightrft_like.data.types import Example, Group, Media, Message, Rollout, RowError
 from lightrft_like.engines.base import Engine, Request, Seed
 from lightrft_like.errors import UserError
@@ -34,6 +33,7 @@ class Episode:
         self.mask: list[bool] = []
         self.logprobs: list[torch.Tensor] = []
         self.environment: Any = None
+        self.observed: str | None = None  # the text that came between the last two turns of the model
 
     async def reset(self) -> list[str | Media]:
         """All samples of a prompt get the same seed, since their rewards are compared."""
@@ -57,23 +57,23 @@ class Episode:
             with closing(self.worker):
                 await self.worker.within(self.stage.config.timeout_seconds, getattr(self.environment, "close", object))
 
-    def record(self, turn: Rollout) -> str:
-        """Add the model's turn. Returns it with its special tokens, as tool calls are read from it."""
-        rollout, pretrained = self.rollout, self.stage.encoder.pretrained
+    def record(self, turn: Rollout) -> list[ToolCall]:
+        """Add the model's turn. Returns the calls that it made."""
+        rollout, chat, tools = self.rollout, self.stage.encoder.chat, self.stage.tools.descriptions
+        prompt = self.group.prompt.text if self.observed is None else self.observed
         rollout.ids += turn.ids
         self.mask += [True] * len(turn.ids)
         self.logprobs.append(turn.arrays["sampler_logprobs"])
-        rollout.text = pretrained.completion_text(turn.ids, self.stage.config.stop)
+        rollout.text = chat.text(turn.ids, prompt, self.stage.config.stop)
         rollout.finish_reason = turn.finish_reason
         rollout.turns.append({"role": "assistant", "content": rollout.text})
-        said = turn.ids[:-1] if turn.ids[-1] in pretrained.eos_ids else turn.ids
-        return pretrained.tokenizer.decode(said, clean_up_tokenization_spaces=False)
+        return chat.parse(turn.ids, prompt, tools).tool_calls if tools else []
 
-    async def act(self, said: str) -> list[Observation]:
+    async def act(self, calls: list[ToolCall]) -> list[Observation]:
         """What answers the turn; nothing if the episode is over."""
         stage, rollout = self.stage, self.rollout
         last = len(self.logprobs) >= stage.config.max_turns
-        if stage.format and (calls := stage.format.read(said, self.group.prompt.text)):
+        if calls:
             if last or rollout.finish_reason == "length":
                 rollout.finish_reason = "turns" if rollout.finish_reason == "stop" else "length"
                 return []
@@ -110,11 +110,12 @@ class Episode:
             known = self.group.prompt.ids + rollout.ids
             if context.ids[: len(known)] != known:
                 raise RowError("the processor encodes earlier media differently once more is added")
-        ids = context.ids[len(known) :] if added and context else encoder.continuation(text)
+        ids = context.ids[len(known) :] if added and context else encoder.continuation(text, rollout.ids[-1])
         if (room := config.max_new_tokens - len(rollout.ids) - len(ids)) <= 0:
             rollout.finish_reason = "length"
             return None
         rollout.ids += ids
+        self.observed = text
         self.mask += [False] * len(ids)
         rollout.context, rollout.covered = context, len(rollout.ids) if added else rollout.covered
         rollout.turns += [own.fields | {"content": "".join(map(_in_words, own.parts))} for own in observations]
@@ -124,9 +125,11 @@ class Episode:
     def _text(self, observations: list[Observation]) -> str:
         encoder = self.stage.encoder
         messages = [own.fields | self.stage.message(own.fields["role"], own.parts) for own in observations]
-        if encoder.is_chat(self.example) or (encoder.has_template and encoder.is_rendered(self.group.prompt.text)):
-            return between(encoder, messages, self.rollout.ids[-1])
-        return "".join(map(encoder.content, messages))
+        if not (encoder.is_chat(self.example) or encoder.is_rendered(self.example)):
+            return "".join(map(encoder.content, messages))
+        last = self.rollout.ids[-1]
+        stop_token = encoder.chat.tokenizer.decode([last]) if last in encoder.chat.stop_ids else None
+        return encoder.chat.between(messages, stop_token, encoder.template_kwargs(self.example))
 
     def finished(self) -> Rollout:
         arrays = {"sampler_logprobs": torch.cat(self.logprobs)}
@@ -150,7 +153,10 @@ class Stage:
     ) -> None:
         self.config, self.encoder, self.environment, self.prompt_limit = config, encoder, environment, prompt_limit
         self.tools = Tools(tools, config.timeout_seconds)
-        self.format = ToolFormat(encoder, self.tools.descriptions) if tools else None
+        if tools and not encoder.chat.response_template:
+            fault = "writes tool calls in a form that cannot be read back"
+            fault = fault if encoder.chat.calls.writes else "cannot write a tool call"
+            raise UserError(f"rollout.tools: the chat template {fault}; give another one as model.chat_template")
 
     def message(self, role: str, parts: Sequence[str | Media]) -> Message:
         return self.encoder.message(role, *(self.encoder.inert(p) if isinstance(p, str) else p for p in parts))
@@ -188,7 +194,7 @@ class Stage:
     def _begin_with(self, group: Group, example: Example, parts: list[str | Media]) -> None:
         """The first observation joins the prompt's last turn."""
         *earlier, last = example.messages
-        if example.prefilled or (example.plain and self.encoder.is_rendered(str(example.prompt))):
+        if example.prefilled or self.encoder.is_rendered(example):
             raise RowError("the prompt has already opened the model's turn, so the first one has no place in it")
         added = [part for part in parts if isinstance(part, Media)]
         self.encoder.check_media(added)

@@ -44,5 +44,5 @@ class ExperienceMaker:
             for request, rollouts in finished.items():
                 waiting[request].rollouts = rollouts
                 for rollout in rollouts:
-                    rollout.text = self.pretrained.completion_text(rollout.ids, self.config.stop)
+                    rollout.text = self.pretrained.chat.text(rollout.ids, request.prompt.text, self.config.stop)
             self.on_finished(len(finished))

@@ -63,7 +63,7 @@ class GroupReward(ABC):
         lists = {name: values for name, values in columns.items() if isinstance(values, list)}
         lists.pop("completion_ids", None)
         rows = [{name: values[i] for name, values in lists.items()} | {"prompt": p} for i, p in enumerate(prompts)]
-        layouts, groups = Layouts(DataConfig(), False, get_args(MediaKind)), []
+        layouts, groups = Layouts(DataConfig(), False, get_args(MediaKind), finished=True), []
         try:
             for _, members in itertools.groupby(zip(rows, completions, strict=True), lambda item: _identity(item[0])):
                 same, texts = zip(*members, strict=True)

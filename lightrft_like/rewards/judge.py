@@ -57,7 +57,7 @@ class Judge(LocalReward):
                 prompts = {key: self.encoder.prompt(key[0], q.media) for key, q in distinct[start : start + _AT_ONCE]}
                 requests = {k: Request(p, [(0,)], 0) for k, p in prompts.items() if len(p.ids) <= (self.limit or 2**62)}
                 for key, (rollout,) in zip(requests, self.engine.generate(list(requests.values())), strict=True):
-                    answers[key] = self.pretrained.completion_text(rollout.ids)
+                    answers[key] = self.encoder.chat.text(rollout.ids, key[0])
         return [answers.get(key, "") for key in keys]
 
     def _rate(self, groups: Sequence[Group], log: Log) -> list[float | None]:

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lightrft_like.config import MediaConfig
-from lightrft_like.data.layouts import text_of
-from lightrft_like.data.pairs import pair_samples, scored_text, with_candidate
+from lightrft_like.data.chat.reasoning import OPEN
+from lightrft_like.data.messages import text_of
+from lightrft_like.data.pairs import pair_samples, with_candidate
 from lightrft_like.data.pretrained import loading
 from lightrft_like.data.types import Example, Group, Message, Rollout
 from lightrft_like.distributed import World
@@ -94,13 +95,17 @@ class ModelReward(LocalReward):
             prompt = Example([], [], "", {})
         messages = [self._turn(message) for message in prompt.messages]
         plain = not (encoder.has_template and messages) or prompt.plain
-        prompt = replace(prompt, messages=messages, plain=plain, tools=None)
+        prompt = replace(prompt, messages=messages, plain=plain, tools=None, template_kwargs={})
         if not reply and prompt.media and encoder.config.instruction:  # generated media is scored as in training
             turn = messages[-1] | {"content": _without_last_media(messages[-1]["content"])}
             shorter = replace(prompt, messages=[*messages[:-1], turn], media=prompt.media[:-1])
             return with_candidate(encoder, shorter, prompt.media[-1])
+        reply = [turn | {"content": encoder.inert(text_of(turn["content"]))} for turn in reply]
         if prompt.prefilled and reply:
-            reply = [reply[0] | {"content": text_of(messages.pop()["content"]) + reply[0]["content"]}, *reply[1:]]
+            begun, rest = text_of(messages.pop()["content"]), reply[0]["content"]
+            # A response repeats the tag of reasoning that its prompt began.
+            rest = rest.removeprefix(OPEN) if begun.lstrip().startswith(OPEN) else rest
+            reply = [reply[0] | {"content": begun + rest}, *reply[1:]]
         return with_candidate(encoder, prompt, reply)
 
     def _turn(self, message: Message) -> Message:
@@ -148,7 +153,7 @@ class ModelReward(LocalReward):
             types = getattr(self.classifier.config, "type_vocab_size", 0) > 1
             return dict(encoder.tokenizer("\n".join(prompt), reply, return_token_type_ids=types, verbose=False))
         if encoder.is_chat(side):
-            ids = encoder.tokenize(scored_text(encoder, side))["input_ids"]
+            ids = encoder.tokenize(encoder.transcript(side))
         else:
             ids = encoder.tokenizer(encoder.render(side), verbose=False)["input_ids"]
         return {"input_ids": ids, "attention_mask": [1] * len(ids)}

@@ -37,10 +37,12 @@ A line that ends in \\ goes on in the next. A message that begins with / is writ
 class _Echo(Sampler):
     """Prints a reply as it grows."""
 
+    prompt = ""
     shown = ""
 
     def finish_reason(self, ids: list[int], limit: int | None) -> str | None:
-        self.show(self.pretrained.completion_text(ids, self.config.stop).rstrip("\N{REPLACEMENT CHARACTER}"))
+        text = self.pretrained.chat.text(ids, self.prompt, self.config.stop, growing=True)
+        self.show(text.rstrip("\N{REPLACEMENT CHARACTER}"))
         return super().finish_reason(ids, limit)
 
     def show(self, text: str) -> None:
@@ -97,12 +99,13 @@ class Chat:
         prompt = encoder.prompt(encoder.render(example), example.media)
         if (room := (self.pretrained.context or sys.maxsize) - len(prompt.ids)) <= 0:
             raise RowError(f"{len(prompt.ids)} tokens leave no room in the model's context; /reset starts afresh")
-        self.turn, self.echo.shown = self.turn + 1, ""
+        self.turn += 1
+        self.echo.prompt, self.echo.shown = prompt.text, ""
         seeds, limit = [(self.config.run.seed, self.turn)], min(room, rollout.max_new_tokens)
         try:
             with self.engine.awake(self.model):
                 ((reply,),) = self.engine.generate([Request(prompt, seeds, rollout.eval_temperature, limit=limit)])
-            self.echo.show(said := self.pretrained.completion_text(reply.ids, rollout.stop))
+            self.echo.show(said := encoder.chat.text(reply.ids, prompt.text, rollout.stop))
         finally:
             print(flush=True)
         if reply.truncated:

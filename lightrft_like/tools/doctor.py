@@ -1,8 +1,10 @@
 """`lightrft-like doctor`: what is installed, and how a job would start. It writes nothing."""
 
+import math
 import os
 import platform
 import random
+import shutil
 import textwrap
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -35,10 +37,12 @@ from lightrft_like.models.batching import rollouts_of
 from lightrft_like.models.flash import kernel_for
 from lightrft_like.models.loading import ModelLoader, empty_model
 from lightrft_like.rewards.base import GroupReward
+from lightrft_like.runs.disk import disk_use
 from lightrft_like.runs.folder import RunFolder
 from lightrft_like.runs.progress import messages_shown
 from lightrft_like.strategies.choice import compute_dtype
 from lightrft_like.strategies.placement import memory_of
+from lightrft_like.tools.data_findings import data_findings
 from lightrft_like.tools.terminal import printable
 from lightrft_like.trainers.collecting import Collector
 from lightrft_like.trainers.job import Job, Trainer
@@ -48,6 +52,7 @@ from lightrft_like.trainers.setup import footprint_of, make_job
 _PACKAGES = ("lightrft-like", "torch", "transformers", "datasets", "peft", "bitsandbytes", "flash-attn", "deepspeed",
              "vllm", "sglang", "tensorboard", "wandb")  # fmt: skip
 _MEASURED_ROWS, _MEASURED_MEDIA_ROWS = 1000, 32
+_CHECKED_ROWS = 5000
 _SHOWN_SAMPLES, _SHOWN_CHARACTERS = 4, 4000
 _GB = 2**30
 
@@ -91,6 +96,7 @@ class Checkup:
         self.plan, self.config, self.prompts, self.world = plan, plan.config, prompts, World.single()
         self.ranks = ranks or torch.cuda.device_count() or 1
         self.findings: list[str] = []
+        self.prompt_tokens = 0.0  # the mean over data.train
 
     def run(self) -> None:
         job, trainer = self._build()
@@ -100,8 +106,10 @@ class Checkup:
                 surveys[dataset.role] = found = survey(dataset, self.world, partial(trainer.check_row, dataset.role))
                 trainer.check_data(dataset.role, found)
                 self._data(dataset, found)
+                self._check_rows(dataset, found)
             self._folder()
             self._memory(job)
+            self._disk(job, math.ceil(sum(map(len, surveys["train"].rows)) / trainer.rows_per_step))
             collector = getattr(trainer, "collector", None) if self.plan.command == "train" else None
             path = self._try_model(job, collector, surveys["train"])
             self._fast_paths(job, collector, path)
@@ -151,8 +159,29 @@ class Checkup:
         if found.dropped > len(dataset) / 10:
             self.findings.append(f"data.{dataset.role}: {found.dropped} of {len(dataset)} rows are dropped.")
         if dataset.role == "train":
+            self.prompt_tokens = fmean(lengths.get("prompt tokens", [0]))
             for (group,) in filter(None, batches_of(dataset, rows[:1].tolist(), 1, self.world)):
                 _show_row(dataset, group)
+
+    def _check_rows(self, dataset: Dataset, found: Survey) -> None:
+        rows = _some(np.concatenate(found.rows), _CHECKED_ROWS)
+        self.findings += data_findings(dataset, rows, self.plan.rewards, self.plan.environment is not None)
+
+    def _disk(self, job: Job, steps_in_a_pass: int) -> None:
+        config, steps = job.config, job.config.run.max_steps or steps_in_a_pass
+        parameters = empty_model(config.model, job.pretrained).num_parameters()
+        footprint = footprint_of(config, job.pretrained, job.command)
+        use = disk_use(config, job.command, footprint, parameters, steps, self.prompt_tokens)
+        _title(f"Disk, for {steps:,} step(s)")
+        _fact("checkpoints", f"{use.checkpoints / _GB:.2f} GB at their peak")
+        _fact("result", f"{use.export / _GB:.2f} GB")
+        if use.trajectories:
+            _fact("trajectories", f"{use.trajectories / _GB:.2f} GB, if every response reaches the limit")
+        folder = Path(config.run.output_dir).expanduser().absolute()
+        free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+        _fact("in all", f"{use.total / _GB:.2f} GB, and {free / _GB:.0f} GB are free here")
+        if use.total > free:
+            self.findings.append("The run may fill the disk; see run.keep_checkpoints and run.save_trajectories_every.")
 
     def _folder(self) -> None:
         folder = Path(self.config.run.output_dir).expanduser()
@@ -312,7 +341,8 @@ def _show_row(dataset: Dataset, group: Group) -> None:
     assert example is not None
     _title(f"The first row as the model will see it: {dataset.where(group.row)}")
     for side in example.sides or [example]:
-        _quote(encoder.render(side) if example.sides else group.prompt.text)
+        for text in dataset.texts(side):
+            _quote(text)
         for media in side.media:
             _fact(media.kind, media.reference)
         print()
@@ -322,7 +352,7 @@ def _show_row(dataset: Dataset, group: Group) -> None:
         _fact("tokens", f"{len(group.prompt.ids)}" + ", with the media expanded" * bool(example.media))
         _fact("answer", f"{example.columns.get('answer')!r:.400}")
     for rollout in group.rollouts if dataset.task != "scores" else ():
-        ids = (group.prompt.ids + rollout.ids)[-len(rollout.mask) :]
+        ids = ((rollout.context or group.prompt).ids + rollout.ids)[-len(rollout.mask) :]
         print("  It is trained on:")
         _quote(encoder.tokenizer.decode([token for token, kept in zip(ids, rollout.mask, strict=True) if kept]))
 
@@ -333,6 +363,8 @@ def _holds_pairs(config: Config) -> bool:
     with suppress(UserError, RowError, IndexError):
         (table, *_), _ = open_source(config.data.train[0], "train", (*layouts.prompt_columns, "chosen"))
         row = table.row(0)
+        if row.keys() & {"rejected_response", "rejected_messages"}:  # ms-swift's pairs are supervised rows too
+            return True
         try:
             layouts.example(row, table.base)
         except RowError:

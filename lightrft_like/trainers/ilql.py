@@ -31,6 +31,7 @@ class IlqlTrainer(OfflineTrainer):
     def __init__(self, job: Job, rewards: Sequence[Reward]) -> None:
         super().__init__(job)
         self.settings, self.collector = job.config.ilql, Collector(job, rewards) if rewards else None
+        job.train.one_sequence = job.eval.one_sequence = True
         self._rewards: list[float] = []  # of this rank's share of the training rows
 
     def check_row(self, role: str, example: Example) -> None:
