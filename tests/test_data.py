@@ -16,7 +16,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightrft_like import UserError
+from lightrft_like.config import DataConfig, ModelConfig
+from lightrft_like.data.encoding import Encoder
 from lightrft_like.data.order import Order
+from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.tables import read_json
 from lightrft_like.rewards import get
 
