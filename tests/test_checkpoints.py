@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import transformers
 from helpers import ROWS, dataset_of, low_ids, settings_for, stock_model, untimed, weights
 from launch import run_cases
 from PIL import Image
@@ -420,3 +421,12 @@ def centred(rewards, **_):
         file.write_text(code.replace("1.0", factor))
         result = lightrft_like.train(settings_for(llama, tmp_path / "run", run__max_steps=steps, **options), data=ROWS)
     assert [line.get("changed") for line in result.metrics] == [None, ["Room", "centred"]]
+
+
+def test_a_result_keeps_the_template_options_and_the_run_still_resumes(llama, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("{{ greeting }}" + tiny.TEMPLATE)
+    options = {"model__chat_template": str(template), "data__chat_template_kwargs": {"greeting": "Hello."}}
+    sft(llama, tmp_path / "run", run__max_steps=1, **options)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(sft(llama, tmp_path / "run", **options).model_dir)
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "?"}], tokenize=False).startswith("Hello.<s>")

@@ -36,6 +36,7 @@ def export_checkpoint(
     if scalar:
         pretrained.keep_layers(config.reward_model.layer)
     model = read_model(config.model, pretrained, headless=scalar)
+    pretrained.remember(model.generation_config, config.data.chat_template_kwargs)
     towers = Backbone(model, pretrained.multimodal).towers if config.model.freeze_towers else {}
     wrapper = add_adapter(model, config.model, towers) if config.model.uses_lora else None
     if scalar:
