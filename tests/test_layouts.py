@@ -259,3 +259,9 @@ def test_a_letter_for_choices_that_the_prompt_does_not_show_is_refused(llama):
         dataset_of(llama, [row]).example(0)
     for changes in ({"answer": "blood"}, {"prompt": "Which is red? (A) grass (B) blood"}):
         assert dataset_of(llama, [row | changes]).example(0)
+
+
+def test_a_class_label_is_the_index_of_an_option(llama):
+    rows = datasets.Dataset.from_list([{"question": "2 + 4?", "choices": ["4", "2", "6", "0"], "answer": 2}])
+    rows = rows.cast_column("answer", datasets.ClassLabel(names=list("ABCD")))
+    assert dataset_of(llama, rows).example(0).columns["answer_is"] == "index"

@@ -104,7 +104,8 @@ class Columns:
         candidates = {}
         for role, names in self.names.items():
             if present := [name for name in names if name in spellings or name.partition(".")[0] in spellings]:
-                candidates[role] = present
+                by_column = {spellings.get(name, name): name for name in reversed(present)}  # one has two spellings
+                candidates[role] = [name for name in present if name in by_column.values()]
         contested = [role for role, present in candidates.items() if len(present) > 1]
         distractors = [name for name in lowered if _DISTRACTOR.fullmatch(name)]
         return Header(lowered, spellings, candidates, contested, distractors)

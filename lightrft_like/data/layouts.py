@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lightrft_like.config import DataConfig
-from lightrft_like.data.cells import is_blank, parsed
+from lightrft_like.data.cells import ArrowRow, is_blank, parsed
 from lightrft_like.data.clashes import all_text, check_columns, contains, repeats
 from lightrft_like.data.columns import DIALOGUES, Cells, Columns
 from lightrft_like.data.function_calling import link_calls, tools_of
@@ -166,7 +166,14 @@ def _reward_columns(cells: Cells, answer: Any, choices: list[str] | None) -> Row
         if value is not None or role in columns:
             columns[role] = value
     columns.pop("prompt", None)
+    if choices and _is_class_label(cells):
+        columns.setdefault("answer_is", "index")  # even if the number is also the text of an option
     return columns
+
+
+def _is_class_label(cells: Cells) -> bool:
+    column = cells.header.spellings.get(cells.names.get("answer", ""), "")
+    return isinstance(cells.row, ArrowRow) and hasattr(cells.row.features.get(column), "int2str")
 
 
 def _template_kwargs(value: Any) -> dict[str, Any]:

@@ -126,7 +126,7 @@ def merge_adapter(wrapper: Any) -> Any:
     """Merging changes a weight in place, so a tied one is copied first, or the other layer would change too."""
     model = wrapper.get_base_model()
     for layer in adapted_tied_layers(model):
-        layer.weight = nn.Parameter(layer.weight.detach().clone(), requires_grad=False)
+        layer.weight = nn.Parameter(layer.get_parameter("weight").detach().clone(), requires_grad=False)
         model.config.tie_word_embeddings = False
         model.config.get_text_config().tie_word_embeddings = False
     return wrapper.merge_and_unload()

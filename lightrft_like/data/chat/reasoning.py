@@ -98,7 +98,7 @@ def without_reasoning(turn: Message) -> Message:
 def reply_header(template: Template, kwargs: Kwargs) -> str:
     """What stands between a question and any reply, up to where the reasoning may begin."""
     reply = {"role": "assistant", "content": ANSWER}
-    probes = ([], [reply], [reply, {"role": "user", "content": "."}])
+    probes: tuple[list[Message], ...] = ([], [reply], [reply, {"role": "user", "content": "."}])
     texts = [text for turns in probes if (text := template.after_question(turns, kwargs))]
     header = os.path.commonprefix(texts)  # noqa: RUF071 - not paths
     if any(text != header for text in texts[:1]):

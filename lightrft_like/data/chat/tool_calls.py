@@ -118,7 +118,7 @@ def _calls_in(entry: Any) -> list[ToolCall]:
     function = entry.get("function", entry)
     if function is not entry and not (isinstance(function, dict) and "name" in function):
         return _calls_in(function)
-    arguments = next((function[key] for key in ("arguments", "parameters", "args") if key in function), {})
+    arguments: Any = next((function[key] for key in ("arguments", "parameters", "args") if key in function), {})
     name, identifier = function.get("name"), function.get("id", entry.get("id"))
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         return [ToolCall(name if isinstance(name, str) else "", None)]

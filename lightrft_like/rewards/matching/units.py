@@ -47,7 +47,7 @@ Dimensions = dict[str, int]
 
 
 def _table() -> dict[str, tuple[str, Fraction]]:
-    table = {}
+    table: dict[str, tuple[str, Fraction]] = {}
     for spellings in _METRIC:
         symbol, *names = spellings.split()
         table |= dict.fromkeys([symbol, *names], (symbol, Fraction(1)))
