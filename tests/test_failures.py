@@ -26,6 +26,7 @@ import pytest
 import torch
 import transformers
 from helpers import ROWS, low_ids, settings_for, trajectories, untimed, weights
+from test_reward_server import mock_server
 
 import lightrft_like
 from lightrft_like import TrainingError
@@ -33,6 +34,7 @@ from lightrft_like.data.dataset import Dataset
 from lightrft_like.distributed import stopping, watchdog
 from lightrft_like.distributed.watchdog_process import Limits, RankState
 from lightrft_like.engines.native import NativeEngine
+from lightrft_like.errors import Interrupted
 from lightrft_like.experience.maker import ExperienceMaker
 from lightrft_like.rewards.calling import Worker, awaited, pause_event_loop, watched_call
 from lightrft_like.runs.checkpoints import list_checkpoints
@@ -170,6 +172,23 @@ def job_that_shares_an_engine(model, folder):
     ExperienceMaker.sample = failing
     options = {"rollout__engine": "vllm", "rollout__tensor_parallel": 2, "rollout__cache_gb": 0.05}
     lightrft_like.train(settings_for(model, folder, data__max_prompt_tokens=100, **options), [low_ids], ROWS)
+
+
+def test_a_signal_while_the_reward_server_hangs_saves_and_leaves_no_thread_that_delays_the_exit(llama, tmp_path):
+    released, before = threading.Event(), set(threading.enumerate())
+
+    def answer(request):
+        if len(server.requests) > 1:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+            released.wait(600)
+        return 200, {}, json.dumps({"rewards": list(range(8))})
+
+    with mock_server(answer) as server:
+        with pytest.raises(Interrupted):
+            lightrft_like.train(settings_for(llama, tmp_path), [{"name": "remote", "url": server.url}], ROWS)
+        assert all(thread.daemon for thread in set(threading.enumerate()) - before)
+        released.set()
+    assert [path.name for path in list_checkpoints(tmp_path / "checkpoints")] == ["step-000001"]
 
 
 def test_a_failure_between_two_updates_of_a_step_saves_nothing(llama, tmp_path, monkeypatch):
