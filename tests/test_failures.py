@@ -20,6 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import datasets
 import launch
 import numpy as np
 import pytest
@@ -327,7 +328,7 @@ def process_state():
         "malloc": large_blocks_are_mapped(),
         "signals": [signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM), wakeup],
         "logging": [logger.level, logger.handlers[:], transformers.logging.get_verbosity()],
-        "bars": transformers.logging.is_progress_bar_enabled(),
+        "bars": [transformers.logging.is_progress_bar_enabled(), datasets.are_progress_bars_disabled()],
         "seeds": [random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()],
         "torch": [torch.get_num_threads(), torch.is_grad_enabled(), torch.get_default_dtype()],
         "descriptors": len(os.listdir("/proc/self/fd")),
@@ -350,10 +351,12 @@ def test_train_and_evaluate_leave_the_process_as_it_was(llama, tmp_path):
     # Libraries set a few things up when they are first used. This run is in a thread, where signals cannot be caught.
     with ThreadPoolExecutor(1) as thread:
         thread.submit(lightrft_like.train, settings_for(llama, tmp_path / "first"), [reward], ROWS).result()
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "rows")
+    datasets.enable_progress_bars()
     transformers.set_seed(1234)
     transformers.logging.enable_progress_bar()
     before, threads = process_state(), set(threading.enumerate())
-    lightrft_like.train(settings_for(llama, tmp_path / "second"), [reward, probe], ROWS)
+    lightrft_like.train(settings_for(llama, tmp_path / "second"), [reward, probe], tmp_path / "rows")
     settings = {"model": {"path": llama}, "rollout": {"max_new_tokens": 4}, "run": {"output_dir": str(tmp_path)}}
     lightrft_like.evaluate(settings, [reward], ROWS)
     assert process_state() == before

@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -24,7 +25,21 @@ def process_restored() -> Iterator[None]:
         cleanup.enter_context(torch.random.fork_rng(devices=range(torch.cuda.device_count())))
         cleanup.callback(_restore_variables, _variables())
         cleanup.callback(pause_event_loop)
+        if _datasets_shows_bars():
+            cleanup.callback(_show_datasets_bars)
         yield
+
+
+def _datasets_shows_bars() -> bool:
+    """Without importing `datasets`, which takes a second."""
+    if datasets := sys.modules.get("datasets"):
+        return not datasets.are_progress_bars_disabled()
+    return "HF_DATASETS_DISABLE_PROGRESS_BARS" not in os.environ
+
+
+def _show_datasets_bars() -> None:
+    if datasets := sys.modules.get("datasets"):
+        datasets.enable_progress_bars()
 
 
 def _variables() -> dict[str, str]:
