@@ -239,18 +239,20 @@ def test_a_run_whose_checkpoints_are_all_damaged_is_left_alone(replay_run, tmp_p
     assert contents(run / "model") == contents(whole / "model")
 
 
-def test_two_ranks_find_damage_in_the_second_ranks_file(llama, tmp_path):
-    def case(name):
-        options = {"strategy__name": "fsdp", "run__save_every": 1, "data__rows_per_step": 2}
-        return {"path": llama, "folder": tmp_path / name, "supervised": True, **options}
-
-    run_cases(2, tmp_path, [case("whole")])
-    run = shutil.copytree(tmp_path / "whole", tmp_path / "run")
+def test_two_ranks_share_the_checking_and_agree_with_one(llama, tmp_path, capsys):
+    run = tmp_path / "run"
+    expected = weights(sft(llama, run).output_dir).clone()
     shutil.rmtree(run / "model")
+    zero_4_kb(run / "checkpoints/step-000002/__0_0.distcp")  # the second of two files, so rank 1 reads it
+    options = {"strategy__name": "fsdp", "run__save_every": 1, "data__rows_per_step": 2}
+    output = run_cases(2, tmp_path, [{"path": llama, "folder": run, "supervised": True, **options}])
+    assert "step-000002 is damaged: __0_0.distcp" in output
+    assert torch.allclose(weights(run), expected, atol=1e-4)
+
+    assert export(run / "checkpoints/step-000002", tmp_path / "whole") == 0
     zero_4_kb(run / "checkpoints/step-000002/__1_0.distcp")
-    assert "step-000002 is damaged: __1_0.distcp" in run_cases(2, tmp_path, [case("run")])
-    assert torch.equal(weights(run), weights(tmp_path / "whole"))
-    assert len(sft(llama, run, run__max_steps=3).metrics) == 3  # one rank arrives at the same sums as two
+    assert export(run / "checkpoints/step-000002", tmp_path / "damaged") == 2
+    assert "step-000002 is damaged: __1_0.distcp" in capsys.readouterr().err
 
 
 def test_each_block_is_read_by_one_rank(tmp_path, monkeypatch):
