@@ -126,9 +126,9 @@ def outcomes(template, parent, repeats):
 
 def stock_writes_calls(encoder):
     """Asked of transformers directly, in each form that a template may want."""
-    for arguments, content in itertools.product(({"place": "Oslo"}, '{"place": "Oslo"}'), ("", None)):
+    for arguments in ({"place": "Oslo"}, '{"place": "Oslo"}'):
         call = {"id": "abcdefghi", "type": "function", "function": {"name": "look_up", "arguments": arguments}}
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": content, "tool_calls": [call]}]
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
         try:
             if "Oslo" in encoder.tokenizer.apply_chat_template(turns, tokenize=False):
                 return True

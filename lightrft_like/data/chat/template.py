@@ -20,7 +20,7 @@ _RESERVED = {"messages", "tools", "add_generation_prompt", "continue_final_messa
 
 
 def words_of(message: Message) -> str:
-    return text_of(message["content"] or "")
+    return text_of(message["content"])
 
 
 def parts_of(message: Message) -> list[dict[str, Any]]:
@@ -67,8 +67,6 @@ class Template:
         return self.probe(turns, kwargs).partition(QUESTION)[2]
 
     def _with_content(self, message: Message) -> Message:
-        if message["content"] is None:
-            return message
         return message | {"content": parts_of(message) if self.takes_parts else words_of(message)}
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
 
-from lightrft_like.data.chat.template import ANSWER, Template, Tools, words_of
+from lightrft_like.data.chat.template import ANSWER, Template, Tools
 from lightrft_like.data.types import Message
 
 # A made-up call. Its keys are in alphabetical order, since some templates sort them.
@@ -41,20 +41,18 @@ class CallFormat:
     """What the template needs in order to write a call, and what it can write."""
 
     def __init__(self, template: Template) -> None:
-        self.writes, self.with_text = False, True
-        for self._as_json, self._no_content in ((False, False), (True, False), (False, True), (True, True)):
+        self.with_text = True
+        for self._as_json in (False, True):  # whether the template takes arguments as JSON text
             text = template.probe([self.for_template(self.probe_turn())])
-            # A template that expects a string prints a dict as Python does.
-            if NAME in text and LAST_VALUE in text and str(ARGUMENTS) not in text:
-                self.writes = True
+            # One that expects text would print a dict as Python does.
+            self.writes = NAME in text and LAST_VALUE in text and str(ARGUMENTS) not in text
+            if self.writes:
                 break
-        else:
-            self._as_json = self._no_content = False
         two = template.probe([self.for_template(self.probe_turn([calling(NAME, ARGUMENTS, call_id(1))]))])
         self.parallel = two.count(LAST_VALUE) == 2  # several calls in one turn
         self.between_calls = two.partition(LAST_VALUE)[2].partition(FIRST_VALUE)[0] if self.parallel else ""
         self.any_id = NAME in template.probe([self.for_template(self.probe_turn([], "call_0"))])
-        remark = template.probe([self._with_arguments(self.probe_turn() | {"content": ANSWER})])
+        remark = template.probe([self.for_template(self.probe_turn() | {"content": ANSWER})])
         self.with_text = ANSWER in remark and LAST_VALUE in remark  # text and calls in one turn
 
     @staticmethod
@@ -68,13 +66,9 @@ class CallFormat:
     def for_template(self, turn: Message) -> Message:
         if not turn.get("tool_calls"):
             return turn
-        turn = self._with_arguments(turn)
-        if self.with_text and words_of(turn):
-            return turn
-        return turn | {"content": None if self._no_content else ""}
-
-    def _with_arguments(self, turn: Message) -> Message:
-        return turn | {"tool_calls": list(map(_with_json_arguments, turn["tool_calls"]))} if self._as_json else turn
+        if self._as_json:
+            turn = turn | {"tool_calls": list(map(_with_json_arguments, turn["tool_calls"]))}
+        return turn if self.with_text else turn | {"content": ""}
 
 
 def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
