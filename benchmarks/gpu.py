@@ -35,7 +35,7 @@ def check(name: str, work: Workload, rows: list[dict[str, Any]]) -> dict[str, An
 
     from lightrft_like.config import DataConfig, ModelConfig
     from lightrft_like.data.dataset import Dataset
-    from lightrft_like.data.encoding import Encoder
+    from lightrft_like.data.encoding.encoder import Encoder
     from lightrft_like.data.pretrained import Pretrained
     from lightrft_like.data.types import Group, Rollout
     from lightrft_like.distributed import World

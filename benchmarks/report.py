@@ -21,7 +21,7 @@ from lightrft_like import load_config
 from lightrft_like.distributed import World
 from lightrft_like.runs.files import Attachment, trajectory_file
 from lightrft_like.runs.folder import RunFolder
-from lightrft_like.runs.report import Run, write_report
+from lightrft_like.runs.report.page import Run, write_report
 from lightrft_like.runs.trajectories import TrajectoryWriter
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

@@ -31,9 +31,9 @@ def write_set(folder: Path, rows: int) -> None:
 def measure(path: str) -> None:
     from lightrft_like.config import DataConfig, ModelConfig
     from lightrft_like.data.dataset import Dataset
-    from lightrft_like.data.encoding import Encoder
+    from lightrft_like.data.encoding.encoder import Encoder
     from lightrft_like.data.pretrained import Pretrained
-    from lightrft_like.data.survey import survey
+    from lightrft_like.data.validation import survey
     from lightrft_like.distributed import World
 
     model = ModelConfig(path="HuggingFaceTB/SmolVLM-256M-Instruct", processor_kwargs={"do_image_splitting": False})

@@ -12,7 +12,7 @@ from lightrft_like.errors import UserError
 from lightrft_like.trainers.plans import Environment, Rewards, Tools, make_plan
 
 if TYPE_CHECKING:
-    from lightrft_like.trainers.evaluation import Evaluation
+    from lightrft_like.evaluation.run import Evaluation
     from lightrft_like.trainers.setup import Result
 
 _GENERATION_SETTINGS = {
@@ -73,7 +73,7 @@ def evaluate(
     replaced, objects = _replacements({"eval": data}, tools, environment)
     inference = load_inference("eval", config, {**(overrides or {}), **replaced})
     plan = make_plan("eval", inference.config, list(objects), rewards, tools, environment)
-    return pkgutil.resolve_name("lightrft_like.trainers.evaluation:evaluate")(inference, plan, objects.get("eval"))
+    return pkgutil.resolve_name("lightrft_like.evaluation.run:evaluate")(inference, plan, objects.get("eval"))
 
 
 def generate(
@@ -90,7 +90,7 @@ def generate(
         raise UserError(f"generate: {name} has no effect here; it takes {', '.join(sorted(_GENERATION_SETTINGS))}")
     if run := run_of(model):
         config = config.model_copy(update={"data": prompted_as_trained(config.data, run)})
-    return pkgutil.resolve_name("lightrft_like.trainers.generation:generate")(config, prompts, guidance)
+    return pkgutil.resolve_name("lightrft_like.evaluation.generation:generate")(config, prompts, guidance)
 
 
 def _run(

@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from lightrft_like.config import DataConfig, ModelConfig
 from lightrft_like.data.dataset import Dataset
-from lightrft_like.data.encoding import Encoder
+from lightrft_like.data.encoding.encoder import Encoder
 from lightrft_like.data.pretrained import Pretrained
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")

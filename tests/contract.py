@@ -23,7 +23,7 @@ from lightrft_like.data.types import Prompt
 from lightrft_like.distributed import join
 from lightrft_like.engines import audit, external
 from lightrft_like.engines.base import Request
-from lightrft_like.engines.choice import make_engine
+from lightrft_like.engines.factory import make_engine
 from lightrft_like.errors import TrainingError
 from lightrft_like.experience.episodes import Stage
 from lightrft_like.models.batching import rollouts_of, separated

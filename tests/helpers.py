@@ -9,13 +9,13 @@ from safetensors.torch import load_file
 
 from lightrft_like.config import DataConfig, ModelConfig, OptimConfig, RolloutConfig, StrategyConfig, load_config
 from lightrft_like.data.dataset import Dataset
-from lightrft_like.data.encoding import Encoder
+from lightrft_like.data.encoding.encoder import Encoder
 from lightrft_like.data.pretrained import Pretrained
-from lightrft_like.data.survey import survey
 from lightrft_like.data.types import Group, Prompt, Rollout
+from lightrft_like.data.validation import survey
 from lightrft_like.distributed import World
 from lightrft_like.engines.base import Request
-from lightrft_like.engines.native import NativeEngine
+from lightrft_like.engines.native.engine import NativeEngine
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.strategies import make_strategy
 

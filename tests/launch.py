@@ -147,7 +147,7 @@ def train_case(path, folder, supervised=False, data="text", evaluate=False, pois
 
     def poison(self, *arguments):
         result = figures(self, *arguments)
-        bad = len(updates) in poisoned and self.world.rank >= self.world.size - self.dealer._team
+        bad = len(updates) in poisoned and self.world.rank >= self.world.size - self.dispatcher._team
         return result | {"loss": result["loss"] * (math.nan if bad else 1)}
 
     Updater._actor_figures, Updater.update_actor = poison, lambda *arguments: updates.append(1) or update(*arguments)

@@ -26,7 +26,7 @@ import lightrft_like
 from lightrft_like import UserError
 from lightrft_like.config import OptimConfig, StrategyConfig
 from lightrft_like.distributed import World
-from lightrft_like.engines.weights import stream_weights
+from lightrft_like.engines.weight_sync import stream_weights
 from lightrft_like.strategies import make_strategy
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie|embedding|fan_in).*:UserWarning")

@@ -29,7 +29,8 @@ from lightrft_like.cli import main
 from lightrft_like.config import StrategyConfig
 from lightrft_like.distributed import World
 from lightrft_like.models import loading
-from lightrft_like.strategies import Footprint, choice
+from lightrft_like.strategies import Footprint
+from lightrft_like.strategies import factory as choice
 
 SAMPLE = [1, 5, 6], [7, 8, 9]
 

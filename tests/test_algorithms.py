@@ -15,8 +15,8 @@ from lightrft_like.algorithms.schedule import rate_factor
 from lightrft_like.algorithms.shaping import Moments
 from lightrft_like.config import AlgorithmConfig, OptimConfig
 from lightrft_like.data.types import Group, Prompt
-from lightrft_like.experience.buffer import minibatches
-from lightrft_like.experience.credit import Credit
+from lightrft_like.experience.advantages import Credit
+from lightrft_like.experience.minibatches import minibatches
 from lightrft_like.models.batching import rollouts_of
 
 T = torch.tensor

@@ -23,7 +23,7 @@ from lightrft_like.distributed import World
 from lightrft_like.models.loading import empty_model
 from lightrft_like.runs import files
 from lightrft_like.runs.disk import disk_use
-from lightrft_like.runs.habits import reflections, repetition
+from lightrft_like.runs.text_metrics import reflections, repetition
 from lightrft_like.runs.trajectories import TrajectoryWriter, keeps_step
 from lightrft_like.trainers import trajectories as recording
 from lightrft_like.trainers.setup import footprint_of

@@ -15,7 +15,7 @@ from test_media_data import write_clip, write_tone
 
 import lightrft_like
 from lightrft_like.cli import main
-from lightrft_like.engines.native import NativeEngine
+from lightrft_like.engines.native.engine import NativeEngine
 from lightrft_like.errors import UserError
 from lightrft_like.tools.terminal import printable
 

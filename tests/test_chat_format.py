@@ -12,7 +12,7 @@ from helpers import dataset_of, flat, relative_error, settings_for, stock_logpro
 import lightrft_like
 from lightrft_like.config import DataConfig, ModelConfig
 from lightrft_like.data.chat.tool_calls import calling
-from lightrft_like.data.encoding import Encoder
+from lightrft_like.data.encoding.encoder import Encoder
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.errors import UserError
 

@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 
 from lightrft_like import UserError
 from lightrft_like.config import DataConfig, ModelConfig
-from lightrft_like.data.encoding import Encoder
+from lightrft_like.data.encoding.encoder import Encoder
+from lightrft_like.data.files.tables import read_json
 from lightrft_like.data.order import Order
 from lightrft_like.data.pretrained import Pretrained
-from lightrft_like.data.tables import read_json
 from lightrft_like.rewards import get
 
 ROWS = [{"question": 'Is 1,5 "big"; or\nnot?', "answer": "007"}, {"question": "Größe?", "answer": "2024-01-01"}]

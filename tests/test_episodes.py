@@ -20,7 +20,7 @@ import lightrft_like
 from lightrft_like.config import DataConfig, ModelConfig, RolloutConfig
 from lightrft_like.data.chat.tool_calls import call_id, calling
 from lightrft_like.data.dataset import Dataset
-from lightrft_like.data.encoding import Encoder
+from lightrft_like.data.encoding.encoder import Encoder
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Rollout
 from lightrft_like.engines.base import Engine, Request

@@ -24,8 +24,8 @@ from lightrft_like import UserError
 from lightrft_like.algorithms.accuracy import pass_at, share_interval
 from lightrft_like.cli import main
 from lightrft_like.config.inference import load_inference
+from lightrft_like.evaluation import run as evaluation
 from lightrft_like.rewards import get, grading
-from lightrft_like.trainers import evaluation
 
 QUESTIONS = [{"question": f"{n}?", "answer": f"So it is.\n#### {n % 3}"} for n in range(7)]
 

@@ -24,9 +24,9 @@ from lightrft_like.algorithms.correction import importance_weights
 from lightrft_like.config import AlgorithmConfig, ModelConfig, OptimConfig, RolloutConfig, StrategyConfig
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.distributed import World
-from lightrft_like.engines import choice
+from lightrft_like.engines import factory as choice
 from lightrft_like.engines.sampling import Sample
-from lightrft_like.engines.weights import buckets, stream_weights
+from lightrft_like.engines.weight_sync import buckets, stream_weights
 from lightrft_like.errors import TrainingError, UserError
 from lightrft_like.strategies import make_strategy
 
@@ -253,7 +253,7 @@ def test_auto_says_which_engine_and_why(llama, monkeypatch, device, installed, k
 def test_each_engine_is_asked_which_architectures_it_has(engine):
     require(engine.removesuffix("Engine").lower())
     code = (
-        f"from lightrft_like.engines.choice import {engine} as e; assert e.has('LlamaForCausalLM') > e.has('Nothing')"
+        f"from lightrft_like.engines.factory import {engine} as e; assert e.has('LlamaForCausalLM') > e.has('Nothing')"
     )
     subprocess.run([sys.executable, "-c", code], env=launch.with_engines(), check=True)
 

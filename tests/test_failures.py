@@ -34,7 +34,7 @@ from lightrft_like import TrainingError
 from lightrft_like.data.dataset import Dataset
 from lightrft_like.distributed import stopping, watchdog
 from lightrft_like.distributed.watchdog_process import Limits, RankState
-from lightrft_like.engines.native import NativeEngine
+from lightrft_like.engines.native.engine import NativeEngine
 from lightrft_like.errors import Interrupted
 from lightrft_like.experience.maker import ExperienceMaker
 from lightrft_like.rewards.calling import Worker, awaited, pause_event_loop, watched_call

@@ -31,9 +31,11 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from lightrft_like import kernels
 from lightrft_like.data.types import Group, Prompt
-from lightrft_like.engines import cache, native, sampling
+from lightrft_like.engines import sampling
 from lightrft_like.engines.base import Request
-from lightrft_like.engines.graphs import Recorder
+from lightrft_like.engines.native import engine as native
+from lightrft_like.engines.native import kv_cache as cache
+from lightrft_like.engines.native.cuda_graphs import Recorder
 from lightrft_like.models import flash, fused, probe
 from lightrft_like.models.batching import Packer
 from lightrft_like.strategies import InitialWeights, base

@@ -9,9 +9,9 @@ import pytest
 from helpers import dataset_of
 
 from lightrft_like.config import DataConfig
-from lightrft_like.data.layouts import Layouts
-from lightrft_like.data.pair_formats import PairTable
-from lightrft_like.data.sources import open_object
+from lightrft_like.data.files.sources import open_object
+from lightrft_like.data.layouts.pair_formats import PairTable
+from lightrft_like.data.layouts.rows import Layouts
 from lightrft_like.data.types import RowError
 from lightrft_like.errors import UserError
 

@@ -23,7 +23,7 @@ from PIL import Image
 from lightrft_like import UserError
 from lightrft_like.cli import main
 from lightrft_like.config import MediaConfig
-from lightrft_like.data.decoding import decode_image
+from lightrft_like.data.media.decoding import decode_image
 from lightrft_like.data.types import Media, RowError
 
 DEEP = "[" * 100_000 + "]" * 100_000

@@ -20,8 +20,8 @@ from tiny_media import make_media
 import lightrft_like
 from lightrft_like import UserError
 from lightrft_like.config import MediaConfig
-from lightrft_like.data import encoding
-from lightrft_like.data.decoding import decode_audio, decode_image, decode_video
+from lightrft_like.data.encoding import encoder as encoding
+from lightrft_like.data.media.decoding import decode_audio, decode_image, decode_video
 from lightrft_like.data.types import Media, RowError
 
 LIMITS, PICTURE = MediaConfig(), make_media("image", 0)

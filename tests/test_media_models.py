@@ -23,7 +23,7 @@ from tiny_media import FAMILIES, make_media, mixed_rows
 import lightrft_like
 from lightrft_like import UserError
 from lightrft_like.config import ModelConfig
-from lightrft_like.data import encoding
+from lightrft_like.data.encoding import encoder as encoding
 from lightrft_like.data.types import Group
 from lightrft_like.models.batching import rollouts_of
 

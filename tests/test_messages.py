@@ -10,8 +10,8 @@ import datasets
 import pytest
 
 from lightrft_like.config import DataConfig
-from lightrft_like.data.layouts import Layouts
-from lightrft_like.data.sources import open_object
+from lightrft_like.data.files.sources import open_object
+from lightrft_like.data.layouts.rows import Layouts
 from lightrft_like.data.types import RowError
 
 

@@ -30,8 +30,8 @@ import lightrft_like
 from lightrft_like.cli import main
 from lightrft_like.config import MediaConfig
 from lightrft_like.config.rewards import TOKEN_VARIABLE
-from lightrft_like.data.decoding import decode_audio, decode_image, decode_video
-from lightrft_like.data.parts import media_of
+from lightrft_like.data.media.decoding import decode_audio, decode_image, decode_video
+from lightrft_like.data.media.markers import media_of
 from lightrft_like.data.types import Example
 from lightrft_like.errors import TrainingError, UserError
 from lightrft_like.rewards import get

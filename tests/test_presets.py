@@ -29,7 +29,7 @@ from lightrft_like.algorithms.shaping import Moments, overlong_penalty
 from lightrft_like.config.algorithm import PRESETS, AlgorithmConfig
 from lightrft_like.data.types import Group, Prompt
 from lightrft_like.errors import UserError
-from lightrft_like.experience.credit import Credit, mark_high_entropy
+from lightrft_like.experience.advantages import Credit, mark_high_entropy
 
 T, LN = torch.tensor, math.log
 

@@ -20,10 +20,11 @@ import lightrft_like
 from lightrft_like import UserError
 from lightrft_like.config.base import shareable
 from lightrft_like.data.types import Group, Prompt
-from lightrft_like.runs import monitor, samples
+from lightrft_like.runs import monitor
 from lightrft_like.runs import report as page
-from lightrft_like.runs.history import History, numbers
-from lightrft_like.runs.verdict import change, judge
+from lightrft_like.runs.report import samples
+from lightrft_like.runs.report.history import History, numbers
+from lightrft_like.runs.report.verdict import change, judge
 from lightrft_like.tools.report import report
 from lightrft_like.trainers import summaries
 from lightrft_like.trainers import trajectories as recording

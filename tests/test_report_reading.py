@@ -10,8 +10,8 @@ import yaml
 from PIL import Image
 from playwright.sync_api import expect
 
-from lightrft_like.runs.previews import preview
-from lightrft_like.runs.report import _told_apart
+from lightrft_like.runs.report.page import _told_apart
+from lightrft_like.runs.report.previews import preview
 from lightrft_like.tools.report import report
 
 pytestmark = pytest.mark.skipif(not chromium.PATH, reason="there is no `chromium` on PATH")

@@ -22,8 +22,8 @@ from helpers import dataset_of, low_ids, settings_for, surveyed, trajectories
 from lightrft_like import UserError, train
 from lightrft_like.config import Source
 from lightrft_like.data.feed import Feed
-from lightrft_like.data.sources import open_source
-from lightrft_like.data.survey import survey
+from lightrft_like.data.files.sources import open_source
+from lightrft_like.data.validation import survey
 from lightrft_like.distributed import World
 
 COMPRESSORS = {

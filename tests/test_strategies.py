@@ -11,7 +11,7 @@ from launch import run_cases, stored, train_case
 from lightrft_like.config import ModelConfig, OptimConfig, StrategyConfig
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.distributed import World
-from lightrft_like.experience.dealer import Dealer
+from lightrft_like.experience.dispatcher import Dispatcher
 from lightrft_like.models.batching import Packer
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.strategies import make_strategy
@@ -204,6 +204,6 @@ def test_only_rank_0_reads_the_weights(llama, monkeypatch):
 
 def test_work_is_dealt_evenly_by_tokens():
     groups, packer = random_groups([(10, [200] * 4), (10, [5] * 4), (10, [40] * 4), (10, [7] * 4)]), Packer(True)
-    plan = Dealer(make_strategy(StrategyConfig(), "fp32", World(size=2)), None)._plan(packer, groups)
+    plan = Dispatcher(make_strategy(StrategyConfig(), "fp32", World(size=2)), None)._plan(packer, groups)
     first, second = (sum(map(packer.cost, batches)) for batches in plan)
     assert abs(first - second) < 0.2 * (first + second)

@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lightrft_like.config import Source
-from lightrft_like.data.encoding import Encoder
-from lightrft_like.data.layouts import Layouts
-from lightrft_like.data.pair_formats import PairTable
-from lightrft_like.data.pairs import pair_example, pair_samples
-from lightrft_like.data.posing import check_choices
-from lightrft_like.data.recorded import is_recorded, recorded_example, recorded_samples, reward_of
-from lightrft_like.data.sequences import supervised_samples
-from lightrft_like.data.sources import open_object, open_source
-from lightrft_like.data.splicing import spliced
-from lightrft_like.data.tables import Table
+from lightrft_like.data.encoding.encoder import Encoder
+from lightrft_like.data.encoding.pairs import pair_example, pair_samples
+from lightrft_like.data.encoding.recorded import is_recorded, recorded_example, recorded_samples, reward_of
+from lightrft_like.data.encoding.sequences import supervised_samples
+from lightrft_like.data.encoding.splicing import spliced
+from lightrft_like.data.eval_prompts import check_choices
+from lightrft_like.data.files.sources import open_object, open_source
+from lightrft_like.data.files.tables import Table
+from lightrft_like.data.layouts.pair_formats import PairTable
+from lightrft_like.data.layouts.rows import Layouts
 from lightrft_like.data.types import Example, Group, Prompt, RowError, Task
 from lightrft_like.errors import UserError
 

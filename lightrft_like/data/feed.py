@@ -9,8 +9,8 @@ import numpy as np
 
 from lightrft_like.data.dataset import Dataset, InvalidRow
 from lightrft_like.data.order import Order
-from lightrft_like.data.survey import Survey
 from lightrft_like.data.types import Group
+from lightrft_like.data.validation import Survey
 from lightrft_like.distributed import World
 
 log = logging.getLogger(__name__)

@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from lightrft_like.data.cells import parsed
 from lightrft_like.data.dataset import Dataset, InvalidRow
+from lightrft_like.data.files.names import FORMATS
 from lightrft_like.data.fingerprints import rank_share, raw_rows, row_digest
-from lightrft_like.data.messages import transcript_of
-from lightrft_like.data.names import FORMATS
+from lightrft_like.data.layouts.cells import parsed
+from lightrft_like.data.layouts.messages import transcript_of
 from lightrft_like.data.types import Example
 from lightrft_like.distributed import World
 

@@ -13,13 +13,13 @@ import torch
 
 from lightrft_like.config import RolloutConfig
 from lightrft_like.config.secrets import revealed
+from lightrft_like.data.encoding.splicing import extended
 from lightrft_like.data.pretrained import Pretrained
-from lightrft_like.data.splicing import extended
 from lightrft_like.data.types import Prompt, Rollout
 from lightrft_like.distributed.stopping import Abandoned
 from lightrft_like.engines.base import CPU_CACHE_GB, Engine, Request
 from lightrft_like.engines.sampling import Sample, Sampler
-from lightrft_like.engines.weights import Named, stream_weights
+from lightrft_like.engines.weight_sync import Named, stream_weights
 from lightrft_like.errors import TrainingError, UserError
 from lightrft_like.strategies import Runner, Strategy
 from lightrft_like.strategies.placement import memory_of

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from lightrft_like.distributed import require_process_group
 from lightrft_like.engines import audit as auditing
 from lightrft_like.engines.external import QUIET, Draw, Drawn, ExternalEngine
-from lightrft_like.engines.weights import Named
+from lightrft_like.engines.weight_sync import Named
 from lightrft_like.errors import TrainingError, UserError, first_line, import_extra
 from lightrft_like.models.hooks import attribute_set
 

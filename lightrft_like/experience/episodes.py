@@ -12,8 +12,8 @@ import torch
 
 from lightrft_like.config import RolloutConfig
 from lightrft_like.data.chat import ToolCall
-from lightrft_like.data.encoding import Encoder
-from lightrft_like.data.splicing import spliced
+from lightrft_like.data.encoding.encoder import Encoder
+from lightrft_like.data.encoding.splicing import spliced
 from lightrft_like.data.types import Example, Group, Media, Message, Rollout, RowError
 from lightrft_like.engines.base import Engine, Request, Seed
 from lightrft_like.errors import UserError

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightrft_like.data.encoding import Encoder
+from lightrft_like.data.encoding.encoder import Encoder
 from lightrft_like.data.types import Example, Group, Media, Prompt, Rollout
 from lightrft_like.errors import UserError, first_line
 from lightrft_like.models.actor import Actor

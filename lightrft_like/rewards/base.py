@@ -11,15 +11,15 @@ import torch
 
 from lightrft_like.answers import text_of
 from lightrft_like.config import DataConfig, MediaConfig, ModelConfig, RewardConfig, StrategyConfig
-from lightrft_like.data.encoding import Encoder
-from lightrft_like.data.layouts import Layouts
+from lightrft_like.data.encoding.encoder import Encoder
+from lightrft_like.data.layouts.rows import Layouts
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Example, Group, MediaKind, Message, Prompt, Rollout, RowError
 from lightrft_like.distributed import World
 from lightrft_like.errors import UserError
 from lightrft_like.strategies import Strategy
-from lightrft_like.strategies.choice import compute_dtype
 from lightrft_like.strategies.ddp import Replicated
+from lightrft_like.strategies.factory import compute_dtype
 
 Log = Callable[[str, float], None]
 

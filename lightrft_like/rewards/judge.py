@@ -8,11 +8,11 @@ from typing import Any
 
 from lightrft_like.answers import concluded_answer, read_verdict
 from lightrft_like.config import MediaConfig, RolloutConfig
-from lightrft_like.data.judging import comparison, rubric
+from lightrft_like.data.encoding.judging import comparison, rubric
 from lightrft_like.data.types import Example, Group
 from lightrft_like.distributed import World
 from lightrft_like.engines.base import Request
-from lightrft_like.engines.choice import make_engine
+from lightrft_like.engines.factory import make_engine
 from lightrft_like.errors import UserError
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.models.loading import ModelLoader

@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lightrft_like.config import MediaConfig
 from lightrft_like.data.chat.reasoning import OPEN
-from lightrft_like.data.messages import text_of
-from lightrft_like.data.pairs import pair_samples, with_candidate
+from lightrft_like.data.encoding.pairs import pair_samples, with_candidate
+from lightrft_like.data.layouts.messages import text_of
 from lightrft_like.data.pretrained import loading
 from lightrft_like.data.types import Example, Group, Message, Rollout
 from lightrft_like.distributed import World

@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import AliasChoices, Base64Bytes, BaseModel, ConfigDict, Field, PositiveFloat, model_validator
 
 from lightrft_like.config import MediaConfig
-from lightrft_like.data.decoding import decode_image, reading
+from lightrft_like.data.media.decoding import decode_image, reading
 from lightrft_like.data.types import Example, Group, Media, MediaKind, Rollout, RowError
 from lightrft_like.rewards.base import group_of, reply_of
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from lightrft_like.config import Config
-from lightrft_like.runs.samples import GROUPS_PER_STEP
+from lightrft_like.runs.report.samples import GROUPS_PER_STEP
 from lightrft_like.runs.trajectories import keeps_step
 from lightrft_like.strategies import Footprint
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from lightrft_like.errors import first_line, require_extra
 from lightrft_like.runs.files import Record, read_records
-from lightrft_like.runs.history import numbers
-from lightrft_like.runs.report import Run, write_report
+from lightrft_like.runs.report.history import numbers
+from lightrft_like.runs.report.page import Run, write_report
 from lightrft_like.runs.trackers import TRACKERS, Tracker
 
 log = logging.getLogger(__name__)

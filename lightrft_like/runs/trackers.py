@@ -6,7 +6,7 @@ from typing import Protocol
 
 from lightrft_like.errors import UserError, first_line
 from lightrft_like.runs import files
-from lightrft_like.runs.report import settings_of
+from lightrft_like.runs.report.page import settings_of
 
 
 class Tracker(Protocol):

@@ -2,7 +2,7 @@
 
 from lightrft_like.strategies.average import MovingAverage
 from lightrft_like.strategies.base import InitialWeights, Learner, Runner, Strategy
-from lightrft_like.strategies.choice import make_strategy
+from lightrft_like.strategies.factory import make_strategy
 from lightrft_like.strategies.memory import Footprint
 
 __all__ = ["Footprint", "InitialWeights", "Learner", "MovingAverage", "Runner", "Strategy", "make_strategy"]

@@ -16,7 +16,7 @@ from lightrft_like.config import OptimConfig
 from lightrft_like.strategies.base import Learner, Runner, Strategy
 from lightrft_like.strategies.ddp import TorchLearner
 from lightrft_like.strategies.placement import Twin, place
-from lightrft_like.strategies.shell import Shell, split_units
+from lightrft_like.strategies.sharded_root import Shell, split_units
 
 
 class FullySharded(Strategy):

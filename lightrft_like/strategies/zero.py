@@ -18,7 +18,7 @@ from lightrft_like.strategies import optimizers
 from lightrft_like.strategies.base import Learner, State, stored_name
 from lightrft_like.strategies.fsdp import FullySharded
 from lightrft_like.strategies.placement import Twin, from_rank, part_of, place
-from lightrft_like.strategies.shell import Shell, split_units
+from lightrft_like.strategies.sharded_root import Shell, split_units
 
 
 class Zero(FullySharded):

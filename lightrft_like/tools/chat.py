@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, get_args
 
 from lightrft_like.config.inference import Inference
-from lightrft_like.data.encoding import Encoder
-from lightrft_like.data.parts import media_of
+from lightrft_like.data.encoding.encoder import Encoder
+from lightrft_like.data.media.markers import media_of
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Example, Media, MediaKind, Message, RowError
 from lightrft_like.distributed import World
 from lightrft_like.engines.base import Request
-from lightrft_like.engines.native import NativeEngine
+from lightrft_like.engines.native.engine import NativeEngine
 from lightrft_like.engines.sampling import Sampler
 from lightrft_like.errors import UserError
 from lightrft_like.models.ilql import with_heads

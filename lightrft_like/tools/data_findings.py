@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from lightrft_like.data.dataset import Dataset
-from lightrft_like.data.messages import text_of
+from lightrft_like.data.layouts.messages import text_of
 from lightrft_like.data.types import Example
 from lightrft_like.rewards.grading import keys_failing_themselves
 from lightrft_like.rewards.loading import Reward

@@ -23,15 +23,15 @@ from lightrft_like import kernels
 from lightrft_like.config import Config, StrategyConfig
 from lightrft_like.config.inference import run_of
 from lightrft_like.data.dataset import Dataset
+from lightrft_like.data.encoding.recorded import is_recorded
 from lightrft_like.data.feed import batches_of
-from lightrft_like.data.layouts import Layouts
-from lightrft_like.data.pair_formats import PairTable
-from lightrft_like.data.recorded import is_recorded
-from lightrft_like.data.sources import open_source
-from lightrft_like.data.survey import Survey, survey
+from lightrft_like.data.files.sources import open_source
+from lightrft_like.data.layouts.pair_formats import PairTable
+from lightrft_like.data.layouts.rows import Layouts
 from lightrft_like.data.types import Group, MediaKind, Rollout, RowError
+from lightrft_like.data.validation import Survey, survey
 from lightrft_like.distributed import World
-from lightrft_like.engines.native import NativeEngine
+from lightrft_like.engines.native.engine import NativeEngine
 from lightrft_like.errors import UserError, first_line
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.models.flash import kernel_for
@@ -40,7 +40,7 @@ from lightrft_like.rewards.base import GroupReward
 from lightrft_like.runs.disk import disk_use
 from lightrft_like.runs.folder import RunFolder
 from lightrft_like.runs.progress import messages_shown
-from lightrft_like.strategies.choice import compute_dtype
+from lightrft_like.strategies.factory import compute_dtype
 from lightrft_like.strategies.placement import memory_of
 from lightrft_like.tools.data_findings import data_findings
 from lightrft_like.tools.terminal import printable

@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from lightrft_like.errors import UserError, first_line
-from lightrft_like.runs.report import MOST_RUNS, SIGNATURE, Run, write_report
+from lightrft_like.runs.report.page import MOST_RUNS, SIGNATURE, Run, write_report
 
 
 def report(runs: Sequence[Path], output: Path | None) -> Path:

@@ -9,7 +9,7 @@ from lightrft_like.config.code_fingerprints import code_fingerprint
 from lightrft_like.config.importing import import_function, is_import_path, name_of
 from lightrft_like.data.fingerprints import data_fingerprint
 from lightrft_like.data.format_1 import matches_format_1
-from lightrft_like.data.survey import Survey
+from lightrft_like.data.validation import Survey
 from lightrft_like.errors import UserError
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.runs.checkpoints import Checkpoints, Saved
@@ -18,8 +18,8 @@ from lightrft_like.runs.folder import Record, RunFolder
 from lightrft_like.runs.model_fingerprints import model_fingerprints, refuse_other_model, weights_fingerprint
 from lightrft_like.runs.state import read_state
 from lightrft_like.strategies import MovingAverage
-from lightrft_like.trainers.heap import release_freed_memory
 from lightrft_like.trainers.job import Trainer
+from lightrft_like.trainers.malloc_tuning import release_freed_memory
 from lightrft_like.trainers.plans import Plan
 
 log = logging.getLogger(__name__)

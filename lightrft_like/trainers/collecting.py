@@ -11,12 +11,12 @@ from lightrft_like.data.feed import Feed, batches_of
 from lightrft_like.data.types import Group, Prompt
 from lightrft_like.distributed import stopping
 from lightrft_like.distributed.stopping import in_thread
-from lightrft_like.engines.choice import make_engine
+from lightrft_like.engines.factory import make_engine
 from lightrft_like.errors import Exhausted
-from lightrft_like.experience.dealer import Dealer
+from lightrft_like.experience.dispatcher import Dispatcher
 from lightrft_like.experience.episodes import Stage
 from lightrft_like.experience.maker import ExperienceMaker
-from lightrft_like.experience.memory import Batch
+from lightrft_like.experience.replay_buffer import Batch
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.rewards.loading import Reward
 from lightrft_like.rewards.scorer import Scorer
@@ -39,7 +39,7 @@ class Collector:
         environment: Callable[[], Any] | None = None,
     ) -> None:
         self.job, config = job, job.config
-        self.scorer, self.dealer = Scorer(rewards, environment is not None), Dealer(job.strategy, job.train)
+        self.scorer, self.dispatcher = Scorer(rewards, environment is not None), Dispatcher(job.strategy, job.train)
         stage = None
         if config.rollout.has_episodes:
             stage = Stage(config.rollout, job.train.encoder, tools, environment, job.train.limit)
@@ -94,7 +94,7 @@ class Collector:
             logged += job.world.gather(self._scored(own, partial(self.maker.sample, step=step), step))
             if trajectories.are_kept(job, step):
                 lines += trajectories.lines(step, own, job.pretrained.tokenizer)
-            sampled += self.dealer.share(own)
+            sampled += self.dispatcher.share(own)
             useful = [group for group in sampled if summaries.group_differs(group) or not algorithm.dynamic_sampling]
             if len(useful) >= wanted or feed.pass_ended:
                 break

@@ -7,13 +7,13 @@ import torch
 
 from lightrft_like.algorithms.ilql import ilql_losses
 from lightrft_like.algorithms.shaping import Moments
+from lightrft_like.data.encoding.recorded import reward_of
 from lightrft_like.data.feed import Feed
-from lightrft_like.data.recorded import reward_of
-from lightrft_like.data.survey import Survey
 from lightrft_like.data.types import Example, Group, RowError
+from lightrft_like.data.validation import Survey
 from lightrft_like.errors import UserError
-from lightrft_like.experience.buffer import select
-from lightrft_like.experience.dealer import Dealer
+from lightrft_like.experience.dispatcher import Dispatcher
+from lightrft_like.experience.minibatches import select
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.models.ilql import with_heads
 from lightrft_like.models.loading import ModelLoader
@@ -71,17 +71,17 @@ class IlqlTrainer(OfflineTrainer):
             self.averages["target"].update()
         return result
 
-    def shared(self, dealer: Dealer, own: list[Group]) -> list[Group]:
+    def shared(self, dispatcher: Dispatcher, own: list[Group]) -> list[Group]:
         """Rewards are standardised over the training data."""
         for group in own:
             if group.example and (reward := reward_of(group.example)) is not None:
                 group.rollouts[0].reward = (reward - self.moments.mean) / self.moments.deviation
-        return select(dealer.share(own), lambda rollout: rollout.reward is not None)
+        return select(dispatcher.share(own), lambda rollout: rollout.reward is not None)
 
-    def run(self, dealer: Dealer, groups: list[Group]) -> Sums:
+    def run(self, dispatcher: Dispatcher, groups: list[Group]) -> Sums:
         actor, tokens = self.learners["actor"], sum(rollout.trained for rollout in rollouts_of(groups))
         sums: Counter[str] = Counter()
-        for batch in dealer.batches(actor, groups):
+        for batch in dispatcher.batches(actor, groups):
             outputs, rollouts = actor(batch), [rollout for rollout in rollouts_of(batch) if rollout.trained]
             ends = torch.tensor([rollout.trained for rollout in rollouts], dtype=torch.long).cumsum(0) - 1
             rewards, last = torch.zeros_like(outputs[0]), torch.zeros_like(outputs[0], dtype=torch.bool)
@@ -90,7 +90,7 @@ class IlqlTrainer(OfflineTrainer):
             if torch.is_grad_enabled():
                 actor.backward(losses["loss"].sum() / tokens)
             sums.update({name: own.sum().item() for name, own in losses.items()})
-        return dealer.sum(dict(sums)) | {"tokens": tokens}
+        return dispatcher.sum(dict(sums)) | {"tokens": tokens}
 
     def metrics(self, sums: Sums) -> Record:
         return {name: ratio(sums, name, "tokens") for name in _LOSSES}

@@ -14,8 +14,8 @@ from lightrft_like.config import Config
 from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.feed import Feed
 from lightrft_like.data.pretrained import Pretrained
-from lightrft_like.data.survey import Survey
 from lightrft_like.data.types import Example
+from lightrft_like.data.validation import Survey
 from lightrft_like.distributed import World, watchdog
 from lightrft_like.errors import TrainingError
 from lightrft_like.models.loading import ModelLoader

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from lightrft_like.data.feed import Feed
-from lightrft_like.data.survey import survey
+from lightrft_like.data.validation import survey
 from lightrft_like.distributed.stopping import PeerFailed
 from lightrft_like.errors import Interrupted, TrainingError, first_line
 from lightrft_like.runs.folder import Record, RunFolder

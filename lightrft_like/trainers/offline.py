@@ -9,7 +9,7 @@ import torch
 from lightrft_like.algorithms.schedule import rate_factor
 from lightrft_like.data.feed import Feed, batches_of
 from lightrft_like.data.types import Group
-from lightrft_like.experience.dealer import Dealer
+from lightrft_like.experience.dispatcher import Dispatcher
 from lightrft_like.runs.folder import Record
 from lightrft_like.trainers.job import Job, Trainer
 
@@ -31,28 +31,28 @@ class OfflineTrainer(Trainer):
         with job.phase("data"):
             groups = feed.take(self.rows_per_step)
         with job.phase("update"):
-            dealer = Dealer(job.strategy, job.train)
-            sums = self.run(dealer, self.shared(dealer, groups))
+            dispatcher = Dispatcher(job.strategy, job.train)
+            sums = self.run(dispatcher, self.shared(dispatcher, groups))
             norm = self.learners["actor"].step(rate) if sums["tokens"] else 0.0
         totals = {"grad_norm": norm, "learning_rate": rate, "completion_tokens": sums["tokens"]}
         return self.metrics(sums) | totals, []
 
     @torch.no_grad()
     def evaluate(self, step: int, rows: Sequence[int]) -> Record:
-        job, size, dealer = self.job, self.rows_per_step, Dealer(self.job.strategy, self.job.eval)
+        job, size, dispatcher = self.job, self.rows_per_step, Dispatcher(self.job.strategy, self.job.eval)
         sums: Counter[str] = Counter()
         for groups in batches_of(job.eval, rows, size, job.world):
-            sums.update(self.run(dealer, self.shared(dealer, groups)))
+            sums.update(self.run(dispatcher, self.shared(dispatcher, groups)))
         return {f"eval/{name}": value for name, value in self.metrics(sums).items()}
 
-    def shared(self, dealer: Dealer, own: list[Group]) -> list[Group]:
-        return dealer.share(own)
+    def shared(self, dispatcher: Dispatcher, own: list[Group]) -> list[Group]:
+        return dispatcher.share(own)
 
     def score(self, evaluation: Record) -> float | None:
         return None if evaluation["eval/loss"] is None else -evaluation["eval/loss"]
 
     @abstractmethod
-    def run(self, dealer: Dealer, groups: list[Group]) -> Sums:
+    def run(self, dispatcher: Dispatcher, groups: list[Group]) -> Sums:
         """Pass over all ranks' groups, with the backward pass if gradients are on. The sums include `tokens`."""
 
     @abstractmethod

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from lightrft_like.algorithms.preferences import agreement, bradley_terry, dpo_loss
-from lightrft_like.data.survey import Survey
 from lightrft_like.data.types import Group
+from lightrft_like.data.validation import Survey
 from lightrft_like.errors import UserError
-from lightrft_like.experience.dealer import Dealer
+from lightrft_like.experience.dispatcher import Dispatcher
 from lightrft_like.models.batching import fed
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.runs.folder import Record
@@ -33,16 +33,16 @@ class PairTrainer(OfflineTrainer):
             raise UserError(f"reward_model.heads: data.{role} has no label '{head}', only {sorted(survey.labels)}")
 
     @abstractmethod
-    def scores(self, dealer: Dealer, groups: list[Group]) -> Scored: ...
+    def scores(self, dispatcher: Dispatcher, groups: list[Group]) -> Scored: ...
 
     @abstractmethod
     def losses(self, pairs: list[Group], scores: Tensor, labels: Tensor) -> Tensor:
         """[pairs, heads], like `labels`."""
 
-    def run(self, dealer: Dealer, groups: list[Group]) -> Sums:
+    def run(self, dispatcher: Dispatcher, groups: list[Group]) -> Sums:
         counts = [sum(head in group.labels for group in groups) for head in self.heads]
         sums: Counter[str] = Counter()
-        for pairs, scores in self.scores(dealer, groups):
+        for pairs, scores in self.scores(dispatcher, groups):
             labels = scores.new_tensor([[p.labels.get(head, -1) for head in self.heads] for p in pairs])
             labels = labels.view(len(pairs), len(self.heads))
             known, decided = labels >= 0, (labels >= 0) & (labels != 0.5)
@@ -54,7 +54,7 @@ class PairTrainer(OfflineTrainer):
             for name, values in (figures | {"right": agreement(scores, labels) * decided}).items():
                 sums.update(dict(zip((f"{name}/{head}" for head in self.heads), values.sum(0).tolist(), strict=True)))
         tokens = sum(len((r.context or g.prompt).ids) + len(fed(r)) for g in groups for r in g.rollouts)
-        return dealer.sum(dict(sums)) | {"tokens": tokens}
+        return dispatcher.sum(dict(sums)) | {"tokens": tokens}
 
     def metrics(self, sums: Sums) -> Record:
         def per_head(name: str, count: str) -> dict[str, float]:
@@ -78,8 +78,8 @@ class RewardTrainer(PairTrainer):
         config, strategy = self.job.config, self.job.strategy
         self.learners = {"actor": strategy.learner(models.scalar(config.reward_model, strategy.dtype), config.optim)}
 
-    def scores(self, dealer: Dealer, groups: list[Group]) -> Scored:
-        return dealer.pair_values(self.learners["actor"], groups, self.learners["actor"], per_token=False)
+    def scores(self, dispatcher: Dispatcher, groups: list[Group]) -> Scored:
+        return dispatcher.pair_values(self.learners["actor"], groups, self.learners["actor"], per_token=False)
 
     def losses(self, pairs: list[Group], scores: Tensor, labels: Tensor) -> Tensor:
         settings = self.job.config.reward_model
@@ -95,15 +95,15 @@ class DpoTrainer(PairTrainer):
         self.learners = {"actor": strategy.learner(models.actor(strategy.dtype), self.job.config.optim)}
         self.reference = self.load_reference(models)
 
-    def scores(self, dealer: Dealer, groups: list[Group]) -> Scored:
+    def scores(self, dispatcher: Dispatcher, groups: list[Group]) -> Scored:
         actor, reference = self.learners["actor"], self.reference
         # The same batches for both, so that rounding cancels and the first scores are exactly 0.
         with torch.no_grad(), reference.active():
             before = [
-                own for _, own in dealer.pair_values(reference, groups, lambda b: reference(b)[0], per_token=True)
+                own for _, own in dispatcher.pair_values(reference, groups, lambda b: reference(b)[0], per_token=True)
             ]
         for (pairs, now), then in zip(
-            dealer.pair_values(actor, groups, lambda b: actor(b)[0], True), before, strict=True
+            dispatcher.pair_values(actor, groups, lambda b: actor(b)[0], True), before, strict=True
         ):
             yield pairs, self.job.config.dpo.beta * (now - then)[..., None]
 

@@ -10,7 +10,7 @@ from lightrft_like.config import Config
 from lightrft_like.config.defaults import with_defaults
 from lightrft_like.config.importing import import_function
 from lightrft_like.config.resuming import given_keys, with_earlier_defaults
-from lightrft_like.data.names import check_name
+from lightrft_like.data.files.names import check_name
 from lightrft_like.errors import UserError
 from lightrft_like.rewards.loading import Reward, RewardLike, resolve
 from lightrft_like.runs.state import earlier_run

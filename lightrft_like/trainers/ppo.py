@@ -13,12 +13,12 @@ from lightrft_like.algorithms.kl import next_kl_coef
 from lightrft_like.algorithms.schedule import rate_factor
 from lightrft_like.algorithms.shaping import Moments
 from lightrft_like.data.feed import Feed
-from lightrft_like.data.survey import Survey
 from lightrft_like.data.types import Example, Group
-from lightrft_like.experience.buffer import minibatches, select
-from lightrft_like.experience.credit import Credit, mark_high_entropy
-from lightrft_like.experience.dealer import Dealer
-from lightrft_like.experience.memory import Memory, afresh
+from lightrft_like.data.validation import Survey
+from lightrft_like.experience.advantages import Credit, mark_high_entropy
+from lightrft_like.experience.dispatcher import Dispatcher
+from lightrft_like.experience.minibatches import minibatches, select
+from lightrft_like.experience.replay_buffer import Memory, afresh
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.rewards.loading import Reward
@@ -43,9 +43,12 @@ class OnlineTrainer(Trainer):
         self.algorithm, self.optim, self.rollout = config.algorithm, config.optim, config.rollout
         self.rows_per_step = config.rollout.prompts_per_step
         self.collector, self.memory = Collector(job, rewards, tools, environment), Memory()
-        self.dealer, self.credit = self.collector.dealer, Credit(config.algorithm, config.rollout.max_new_tokens)
+        self.dispatcher, self.credit = (
+            self.collector.dispatcher,
+            Credit(config.algorithm, config.rollout.max_new_tokens),
+        )
         suspects = self.collector.engine.suspects
-        self.updater = Updater(config.algorithm, config.rollout, config.optim.aux_loss_coef, self.dealer, suspects)
+        self.updater = Updater(config.algorithm, config.rollout, config.optim.aux_loss_coef, self.dispatcher, suspects)
         self.mixed: Feed | None = None
         self.state = {"kl_coef": config.algorithm.kl_coef, "unscored_steps": 0, "constant_steps": {}}
         self.state |= {"reward_moments": Moments(), "mixed_position": 0, "steps_in_pass": None}
@@ -112,7 +115,7 @@ class OnlineTrainer(Trainer):
             record = batches[0].record | self._update(step, trained)
         entropies = self.updater.take_entropies()
         if job.config.run.save_trajectories:
-            self.dealer.pool("entropy", sampled, entropies)
+            self.dispatcher.pool("entropy", sampled, entropies)
             trajectories.add_credit(lines, sampled, trained)
         if job.config.has_stale_samples and groups:
             record["staleness"] = fmean(step - group.step for group in groups)
@@ -138,7 +141,7 @@ class OnlineTrainer(Trainer):
     def _store_pass(self, names: list[str], model: Runner, groups: list[Group]) -> None:
         """Store the model's log-probs, and with a second name its entropies, in the samples."""
         temperature = self.rollout.temperature
-        self.dealer.annotate(names, model, groups, lambda b: torch.stack(model(b, temperature)[: len(names)], 1))
+        self.dispatcher.annotate(names, model, groups, lambda b: torch.stack(model(b, temperature)[: len(names)], 1))
 
     def _measure_skipped(self, groups: list[Group], trained: list[Group]) -> None:
         """So that `entropy` and `kl` describe all samples, those that no pass covers get one without a gradient."""
@@ -158,7 +161,7 @@ class OnlineTrainer(Trainer):
         ):
             self._store_pass(["old_logprobs", "entropy"], self.learners["actor"], groups)
         if critic := self.learners.get("critic"):
-            self.dealer.annotate(["values"], critic, groups, lambda batch: critic(batch)[:, None])
+            self.dispatcher.annotate(["values"], critic, groups, lambda batch: critic(batch)[:, None])
 
     def _update(self, step: int, groups: list[Group]) -> Record:
         optim, updater, kl_coef = self.optim, self.updater, self.state["kl_coef"]
@@ -177,11 +180,11 @@ class OnlineTrainer(Trainer):
         return record | ({"sft_loss": fmean(mixed)} if mixed else {})
 
     def _mix_in(self, feed: Feed) -> float:
-        job, dealer = self.job, Dealer(self.job.strategy, self.job.mixed)
+        job, dispatcher = self.job, Dispatcher(self.job.strategy, self.job.mixed)
         feed.position = self.state["mixed_position"]
-        groups = dealer.share(feed.take(job.config.data.rows_per_step))
+        groups = dispatcher.share(feed.take(job.config.data.rows_per_step))
         self.state["mixed_position"] = feed.position
-        sums = supervise(self.learners["actor"], dealer, groups, self.algorithm.sft_coef)
+        sums = supervise(self.learners["actor"], dispatcher, groups, self.algorithm.sft_coef)
         return sums["loss"] / max(1, sums["tokens"])
 
     def evaluate(self, step: int, rows: Sequence[int]) -> Record:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from lightrft_like.rewards.calling import pause_event_loop
-from lightrft_like.trainers.heap import freed_memory_kept
+from lightrft_like.trainers.malloc_tuning import freed_memory_kept
 
 # Set for the libraries that read them: DeepSpeed, wandb and the external engines.
 _VARIABLES = ("DS_ACCELERATOR", "LOCAL_RANK", "WANDB_", "VLLM_", "SGLANG_", "DO_NOT_TRACK")

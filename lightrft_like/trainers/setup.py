@@ -10,7 +10,7 @@ import transformers
 from lightrft_like.config import Config
 from lightrft_like.config.defaults import with_defaults
 from lightrft_like.data.dataset import Dataset
-from lightrft_like.data.encoding import Encoder
+from lightrft_like.data.encoding.encoder import Encoder
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Task
 from lightrft_like.distributed import World, join

@@ -3,7 +3,7 @@
 import torch
 
 from lightrft_like.data.types import Group
-from lightrft_like.experience.dealer import Dealer
+from lightrft_like.experience.dispatcher import Dispatcher
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.runs.folder import Record
@@ -11,15 +11,17 @@ from lightrft_like.strategies import Learner
 from lightrft_like.trainers.offline import OfflineTrainer, Sums, ratio
 
 
-def supervise(actor: Learner, dealer: Dealer, groups: list[Group], weight: float = 1.0, aux_coef: float = 0.0) -> Sums:
+def supervise(
+    actor: Learner, dispatcher: Dispatcher, groups: list[Group], weight: float = 1.0, aux_coef: float = 0.0
+) -> Sums:
     """Add `weight` times the gradient of the mean cross-entropy."""
     tokens, total = sum(rollout.trained for rollout in rollouts_of(groups)), 0.0
-    for batch in dealer.batches(actor, groups):
+    for batch in dispatcher.batches(actor, groups):
         logprobs, _, imbalance = actor(batch, 1.0, aux_coef > 0)
         if torch.is_grad_enabled():
             actor.backward(-weight * logprobs.sum() / tokens + aux_coef * imbalance / len(groups))
         total -= logprobs.sum().item()
-    return dealer.sum({"loss": total}) | {"tokens": tokens}
+    return dispatcher.sum({"loss": total}) | {"tokens": tokens}
 
 
 class SupervisedTrainer(OfflineTrainer):
@@ -27,8 +29,8 @@ class SupervisedTrainer(OfflineTrainer):
         strategy = self.job.strategy
         self.learners = {"actor": strategy.learner(models.actor(strategy.dtype), self.job.config.optim)}
 
-    def run(self, dealer: Dealer, groups: list[Group]) -> Sums:
-        return supervise(self.learners["actor"], dealer, groups, aux_coef=self.job.config.optim.aux_loss_coef)
+    def run(self, dispatcher: Dispatcher, groups: list[Group]) -> Sums:
+        return supervise(self.learners["actor"], dispatcher, groups, aux_coef=self.job.config.optim.aux_loss_coef)
 
     def metrics(self, sums: Sums) -> Record:
         return {"loss": ratio(sums, "loss", "tokens")}

@@ -10,7 +10,7 @@ from lightrft_like.data.types import Group, Rollout
 from lightrft_like.errors import TrainingError
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.runs.folder import Record
-from lightrft_like.runs.habits import reflections, repetition
+from lightrft_like.runs.text_metrics import reflections, repetition
 
 log = logging.getLogger(__name__)
 _MAX_UNSCORED_STEPS = 3

@@ -14,8 +14,8 @@ from lightrft_like.data.types import Group, Rollout
 from lightrft_like.errors import first_line
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.runs.files import Attachment, Record
-from lightrft_like.runs.previews import preview
-from lightrft_like.runs.samples import GROUPS_PER_STEP
+from lightrft_like.runs.report.previews import preview
+from lightrft_like.runs.report.samples import GROUPS_PER_STEP
 from lightrft_like.runs.trajectories import keeps_step
 from lightrft_like.trainers.job import Job
 from lightrft_like.trainers.summaries import trained_ids

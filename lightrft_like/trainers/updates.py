@@ -14,8 +14,8 @@ from lightrft_like.config.algorithm import LOSSES
 from lightrft_like.config.importing import import_function
 from lightrft_like.data.types import Group, Rollout
 from lightrft_like.errors import TrainingError, UserError
-from lightrft_like.experience.buffer import select
-from lightrft_like.experience.dealer import Dealer
+from lightrft_like.experience.dispatcher import Dispatcher
+from lightrft_like.experience.minibatches import select
 from lightrft_like.models.batching import MicroBatch, rollouts_of
 from lightrft_like.rewards.calling import call_with
 from lightrft_like.runs.folder import Record
@@ -26,12 +26,12 @@ _GAP_LIMITS = {torch.float32: 0.02, torch.bfloat16: 0.2}
 
 class Updater:
     def __init__(
-        self, algorithm: AlgorithmConfig, rollout: RolloutConfig, aux_coef: float, dealer: Dealer, suspects: str
+        self, algorithm: AlgorithmConfig, rollout: RolloutConfig, aux_coef: float, dispatcher: Dispatcher, suspects: str
     ) -> None:
-        self.algorithm, self.rollout, self.dealer, self.world = algorithm, rollout, dealer, dealer.world
+        self.algorithm, self.rollout, self.dispatcher, self.world = algorithm, rollout, dispatcher, dispatcher.world
         self.aux_coef, self.suspects = aux_coef, suspects
         self.own_loss = None if algorithm.loss in LOSSES else import_function(algorithm.loss, "algorithm.loss")
-        self.max_gap = rollout.max_logprob_gap or _GAP_LIMITS[dealer.strategy.dtype]
+        self.max_gap = rollout.max_logprob_gap or _GAP_LIMITS[dispatcher.strategy.dtype]
         self._sums: dict[str, float] = defaultdict(float)  # over the step's updates and all ranks
         self._entropies: dict[Rollout, Tensor] = {}  # from this rank's passes, where no earlier pass gave them
 
@@ -70,7 +70,7 @@ class Updater:
         first = groups[0].rollouts[0]
         groups = self.with_gradient(groups, kl_coef) or select(groups, lambda rollout: rollout is first)
         sums: dict[str, Tensor] = {}
-        for batch in self.dealer.batches(actor, groups):
+        for batch in self.dispatcher.batches(actor, groups):
             with torch.set_grad_enabled(rate is not None):
                 figures = self._actor_figures(actor, batch, samples, kl_coef)
             if rate is not None:
@@ -134,7 +134,7 @@ class Updater:
             return
         self._weigh(groups)
         total = torch.zeros((), device=self.world.device)
-        for batch in self.dealer.batches(critic, groups):
+        for batch in self.dispatcher.batches(critic, groups):
             arrays = self._arrays(batch)
             losses = value_loss(critic(batch), arrays["values"], arrays["returns"], self.algorithm.value_clip)
             loss = (losses * arrays["weights"]).sum()
@@ -193,7 +193,7 @@ class Updater:
         return arrays
 
     def _add(self, sums: Mapping[str, Tensor]) -> dict[str, float]:
-        totals = self.dealer.sum({name: float(value) for name, value in sums.items()})
+        totals = self.dispatcher.sum({name: float(value) for name, value in sums.items()})
         for name, value in totals.items():
             self._sums[name] += value
         return totals

@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from lightrft_like.data.messages import text_of
+from lightrft_like.data.layouts.messages import text_of
 from lightrft_like.data.types import Message, RowError
 from lightrft_like.errors import first_line
 

@@ -1,0 +1,1 @@
+"""From an Example to token ids and processor outputs."""

@@ -1,0 +1,1 @@
+"""From what the user names to tables of rows: files, folders, splits and limits."""

@@ -1,0 +1,1 @@
+"""SGLang, and the process that hosts it."""

@@ -1,0 +1,1 @@
+"""report.html: curves, samples and a verdict."""
