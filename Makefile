@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# One environment with two levels, each marked by a file: what training needs, and that plus the development tools.
+CAN_TRAIN := .venv/.can-train
 INSTALLED := .venv/.installed
 # GSM8K's train.jsonl, or its hub id.
 GSM8K ?= $(firstword $(wildcard ../shared/data/gsm8k/train.jsonl) openai/gsm8k)
@@ -17,13 +19,18 @@ TESTS ?= tests
 
 install: $(INSTALLED)
 
+$(CAN_TRAIN): pyproject.toml requirements.txt constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable .
+	touch $@
+
 $(INSTALLED): pyproject.toml requirements.txt constraints.txt tests/engines.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]' --requirement tests/engines.txt
 	$(BIN)/python -m pip install --no-deps $(ENGINES)
-	touch $@
+	touch $(CAN_TRAIN) $@
 
-demo: install
+demo: $(CAN_TRAIN)
 	$(BIN)/python examples/demo/demo.py
 
 test: install
