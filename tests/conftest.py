@@ -11,6 +11,7 @@ import tiny_media
 import torch
 from hypothesis import settings
 
+from lightrft_like import kernels
 from lightrft_like.strategies.ddp import TorchLearner
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
@@ -44,3 +45,10 @@ def gradients(monkeypatch):
 
     monkeypatch.setattr(TorchLearner, "step", recording)
     return seen
+
+
+@pytest.fixture
+def without_cpu_kernels(monkeypatch):
+    """Runs a test on the torch code that GPUs use, in this process and in any that it starts."""
+    monkeypatch.setenv("LIGHTRFT_CPU_KERNELS", "0")
+    monkeypatch.setattr(kernels, "AVAILABLE", False)

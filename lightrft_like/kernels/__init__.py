@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import os
 import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -16,7 +17,8 @@ MAX_DIM = 256  # of an attention head
 LANES = 16  # floats in a vector: one cache line, and one or two registers
 _PLAIN = Tensor, torch.nn.Parameter
 AVAILABLE = bool(
-    sys.platform == "linux"
+    os.environ.get("LIGHTRFT_CPU_KERNELS") != "0"
+    and sys.platform == "linux"
     and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     and hasattr(ctypes.CDLL(None), "GOMP_parallel")
     and importlib.util.find_spec("numba")
