@@ -5,6 +5,7 @@ import types
 import typing
 
 import annotated_types
+from pydantic import JsonValue
 from pydantic_core import to_jsonable_python
 
 import lightrft_like
@@ -39,6 +40,8 @@ _NAMES = {
 
 def accepted(kind, constraints=()):
     """A type, in words."""
+    if kind is JsonValue or kind is typing.Any:
+        return "any value"
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is typing.Annotated:
         return accepted(arguments[0], [own for item in arguments[1:] for own in getattr(item, "metadata", [item])])

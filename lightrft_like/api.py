@@ -2,14 +2,14 @@
 
 import os
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightrft_like.config import ConfigLike, load_config
 from lightrft_like.config.importing import name_of
 from lightrft_like.config.inference import load_inference, prompted_as_trained, run_of
 from lightrft_like.errors import UserError
-from lightrft_like.trainers.plans import Environment, Rewards, Tools, make_plan
+from lightrft_like.trainers.plans import Callback, Environment, Rewards, Tools, make_plan
 
 if TYPE_CHECKING:
     from lightrft_like.evaluation.run import Evaluation
@@ -28,6 +28,8 @@ def train(
     eval_data: Any = None,
     tools: Tools = None,
     environment: Environment = None,
+    *,
+    callbacks: Sequence[Callback] = (),
 ) -> "Result":
     """Run online RL, or resume it.
 
@@ -35,27 +37,36 @@ def train(
     `data` and `eval_data` replace its sources; each is a list of rows, a `datasets` object or a path.
     `tools` and `environment` replace rollout.tools and rollout.environment.
     """
-    return _run("train", config, data, eval_data, rewards, tools, environment)
+    return _run("train", config, data, eval_data, rewards, tools, environment, callbacks=callbacks)
 
 
-def sft(config: ConfigLike, data: Any = None, eval_data: Any = None) -> "Result":
+def sft(config: ConfigLike, data: Any = None, eval_data: Any = None, *, callbacks: Sequence[Callback] = ()) -> "Result":
     """Run supervised fine-tuning, or resume it. The arguments are those of `train`."""
-    return _run("sft", config, data, eval_data)
+    return _run("sft", config, data, eval_data, callbacks=callbacks)
 
 
-def dpo(config: ConfigLike, data: Any = None, eval_data: Any = None) -> "Result":
+def dpo(config: ConfigLike, data: Any = None, eval_data: Any = None, *, callbacks: Sequence[Callback] = ()) -> "Result":
     """Train on preference pairs by DPO, or resume that."""
-    return _run("dpo", config, data, eval_data)
+    return _run("dpo", config, data, eval_data, callbacks=callbacks)
 
 
-def reward(config: ConfigLike, data: Any = None, eval_data: Any = None) -> "Result":
+def reward(
+    config: ConfigLike, data: Any = None, eval_data: Any = None, *, callbacks: Sequence[Callback] = ()
+) -> "Result":
     """Train a scalar reward model on preference pairs, or resume that."""
-    return _run("reward", config, data, eval_data)
+    return _run("reward", config, data, eval_data, callbacks=callbacks)
 
 
-def ilql(config: ConfigLike, data: Any = None, eval_data: Any = None, rewards: Rewards = None) -> "Result":
+def ilql(
+    config: ConfigLike,
+    data: Any = None,
+    eval_data: Any = None,
+    rewards: Rewards = None,
+    *,
+    callbacks: Sequence[Callback] = (),
+) -> "Result":
     """Learn from samples that have a `reward`, or resume that. `rewards` score guided samples in evaluations."""
-    return _run("ilql", config, data, eval_data, rewards)
+    return _run("ilql", config, data, eval_data, rewards, callbacks=callbacks)
 
 
 def evaluate(
@@ -101,9 +112,11 @@ def _run(
     rewards: Rewards = None,
     tools: Tools = None,
     environment: Environment = None,
+    *,
+    callbacks: Sequence[Callback] = (),
 ) -> "Result":
     replaced, objects = _replacements({"train": data, "eval": eval_data}, tools, environment)
-    plan = make_plan(command, load_config(config, replaced), list(objects), rewards, tools, environment)
+    plan = make_plan(command, load_config(config, replaced), list(objects), rewards, tools, environment, callbacks)
     return pkgutil.resolve_name("lightrft_like.trainers.setup:run")(plan, objects.get("train"), objects.get("eval"))
 
 

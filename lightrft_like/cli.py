@@ -95,6 +95,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif (given := parser.parse_args(argv)).command == "report":
             print(printable(str(_tool("report")(given.runs, given.output))))
         else:
+            # HOOK: dtype=given.dtype, push_to_hub=given.push_to_hub
             _tool("export")(given.checkpoint, given.output, given.best, given.ema, not given.no_merge, given.base)
     except (UserError, TrainingError) as error:
         print(printable(f"error: {error}"), file=sys.stderr)
@@ -151,6 +152,8 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--ema", action="store_true", help="the moving average of the weights")
     export.add_argument("--no-merge", action="store_true", help="the LoRA adapter alone")
     export.add_argument("--base", metavar="MODEL", help="where model.path is now, if it has moved")
+    export.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32", help="of the exported weights")
+    export.add_argument("--push-to-hub", metavar="ID", help="also upload the folder to this repository of the Hub")
     return parser
 
 

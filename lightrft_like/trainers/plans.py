@@ -28,6 +28,7 @@ TRAINERS = {
 Rewards = RewardLike | Sequence[RewardLike] | None
 Tools = Sequence[Callable[..., Any]] | None
 Environment = Callable[[], Any] | None
+Callback = Callable[[dict[str, Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Plan:
     tools: Sequence[Callable[..., Any]]
     environment: Environment
     given_keys: frozenset[str]  # the settings that the user chose when the run began
+    callbacks: Sequence[Callback] = ()
 
     def trainer(self, job: "Job") -> "Trainer":
         arguments = {"train": (self.rewards, self.tools, self.environment), "ilql": (self.rewards,)}
@@ -61,6 +63,7 @@ def make_plan(
     rewards: Rewards = None,
     tools: Tools = None,
     environment: Environment = None,
+    callbacks: Sequence[Callback] = (),
 ) -> Plan:
     """`given` are the roles whose rows come from Python; the other arguments replace the configuration's."""
     chosen = given_keys(config)
@@ -86,4 +89,5 @@ def make_plan(
     config = config.model_copy(update={"rewards": tuple(reward.config for reward in functions)})
     if rewards is not None and command in TRAINERS:
         config.check_for(command, "eval" in given, resuming=earlier is not None)
-    return Plan(command, config, functions, tools, environment, chosen)
+    named = [import_function(name, "run.callbacks") for name in getattr(config.run, "callbacks", ())]  # HOOK
+    return Plan(command, config, functions, tools, environment, chosen, (*named, *callbacks))
