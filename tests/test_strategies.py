@@ -188,7 +188,7 @@ def test_bf16_leaves_the_rotary_frequencies_of_every_copy_alone(llama, name):
     strategy = make_strategy(StrategyConfig(name=name), "bf16", World())
     actor, reference = strategy.learner(actor_of(llama), OptimConfig()), strategy.frozen(actor_of(llama))
     expected = stock_model(llama).model.rotary_emb.inv_freq
-    with actor.whole() as sampled:
+    with actor.unsharded() as sampled:
         for module in (actor.module, reference.module, sampled):
             assert torch.equal(module.backbone.decoder.rotary_emb.inv_freq, expected)
 

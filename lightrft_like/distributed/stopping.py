@@ -16,7 +16,8 @@ import torch.distributed as dist
 T = TypeVar("T")
 _POLL_SECONDS = 0.25
 # How long a rank that has failed waits for the others. If it left them in a model's collective, they never come.
-MEETING_SECONDS = 120.0
+WAIT_FOR_PEERS_SECONDS = 120.0
+MEETING_SECONDS = WAIT_FOR_PEERS_SECONDS  # ALIAS
 GRACE_SECONDS = 3.0  # for the first rank that failed to report it, before the launcher sees an exit and kills it
 _jobs = itertools.count()
 
@@ -48,8 +49,11 @@ class StopRequest:
         self.signal = 0
         self.listening = False
         self.at_once = False  # the main thread is in work that may be dropped
-        self.deferred = False  # weights have changed in this step, so it has to finish before they are saved
-        self.together = False  # all ranks have stopped at the same point, so they can still call collectives
+        self.weights_changed = False  # weights have changed in this step, so it has to finish before they are saved
+        self.all_ranks_stopped = False  # all ranks have stopped at the same point, so they can still call collectives
+
+    deferred = property(lambda s: s.weights_changed, lambda s, v: setattr(s, "weights_changed", v))  # ALIAS
+    together = property(lambda s: s.all_ranks_stopped, lambda s, v: setattr(s, "all_ranks_stopped", v))  # ALIAS
 
     def request(self) -> None:
         """As a signal would, this makes every rank drop its sampling and scoring."""

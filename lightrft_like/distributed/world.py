@@ -77,7 +77,7 @@ class World:
         answers = in_thread(lambda: self._exchange(_Failure(_exit_status(error))))
         if not wait([answers], _QUIET_SECONDS).done and patient:
             log.error("Rank %d has failed (%s), and waits for the others to save.", self.rank, first_line(error))
-            wait([answers], stopping.MEETING_SECONDS)
+            wait([answers], stopping.WAIT_FOR_PEERS_SECONDS)
         came = answers.done() and answers.exception() is None
         all_failed = came and all(isinstance(answer, _Failure) for answer in answers.result())
         if isinstance(error, ReportedError) and not all_failed:
@@ -105,10 +105,12 @@ class World:
             raise outcome
         return outcome
 
-    def poll(self) -> None:
+    def raise_if_interrupted(self) -> None:
         """Raises Interrupted on all ranks if any has had a signal, unless the step is too far on to be dropped."""
-        if not self.stop.deferred and (number := max(self.gather(self.stop.signal))):
+        if not self.stop.weights_changed and (number := max(self.gather(self.stop.signal))):
             raise Interrupted(128 + number)
+
+    poll = raise_if_interrupted  # ALIAS
 
     def unless_stopped(self, work: Callable[[], T], at_once: bool = True) -> T:
         """Run `work`, which changes no weights, and drop it on a signal: at once, or, if it has collectives, when it
@@ -123,7 +125,7 @@ class World:
             pass
         finally:
             self.stop.at_once = False
-        self.poll()
+        self.raise_if_interrupted()
         return result
 
 
@@ -162,8 +164,8 @@ def _reported_once(world: World) -> Iterator[None]:
             yield
         finally:
             watch.close()
-            if world.stop.together:  # the launcher kills all ranks once one exits, and rank 0 still writes the report
-                wait([in_thread(lambda: world.gather(None))], stopping.MEETING_SECONDS)
+            if world.stop.all_ranks_stopped:  # the launcher kills all ranks once one exits, and rank 0 still writes the report
+                wait([in_thread(lambda: world.gather(None))], stopping.WAIT_FOR_PEERS_SECONDS)
     except PeerFailed:
         time.sleep(stopping.GRACE_SECONDS)
         raise

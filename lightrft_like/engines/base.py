@@ -28,11 +28,14 @@ class Request:
 
 
 class Engine(ABC):
-    alone = True  # it samples without other ranks or processes, so it can be dropped at any moment
-    suspects = (  # when its log-probs differ from the trainer's
+    interruptible = True  # it samples without other ranks or processes, so it can be dropped at any moment
+    logprob_gap_causes = (  # when its log-probs differ from the trainer's
         "- shared-prompt attention is wrong for this model at this length: try model.attention plain\n"
         "- rounding, in a model with very large activations: try model.precision fp32"
     )
+
+    alone = property(lambda self: self.interruptible)  # ALIAS
+    suspects = property(lambda self: self.logprob_gap_causes)  # ALIAS
 
     def start(self) -> None:  # noqa: B027 - optional
         """Called when the trainer's models are in place, so that it can size itself by what is left."""

@@ -57,8 +57,8 @@ class Drawn:
 
 class ExternalEngine(Engine):
     name: str
-    alone = False
-    suspects = (
+    interruptible = False
+    logprob_gap_causes = (
         "- the engine computes this architecture differently from transformers: compare with rollout.engine native\n"
         "- its processor gives other pixels, or other frame times, for the same media\n"
         "- rollout.engine_options quantise the weights or the cache; if that is meant, raise rollout.max_logprob_gap\n"

@@ -35,7 +35,7 @@ def stream_weights(model: Runner) -> Iterator[Named]:
     # Only rank 0 has read a checkpoint. Without its record of that, all ranks take the architecture's usual names.
     stock._weight_conversions = getattr(stock, "_weight_conversions", None)
     for names in _units(module):
-        with model.whole(names) as whole:
+        with model.unsharded(names) as whole:
             tensors = dict(_plain(whole, names, dtype))
         with attribute_set(stock, "_weight_conversions", None):
             converted = revert_weight_conversion(stock, tensors)

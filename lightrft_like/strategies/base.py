@@ -29,7 +29,8 @@ def stored_name(name: str) -> str:
 
 
 class Strategy(ABC):
-    lockstep = False  # whether every rank must make the same number of passes through a model
+    is_sharded = False  # whether every rank must make the same number of passes through a model
+    lockstep = property(lambda self: self.is_sharded)  # ALIAS
 
     def __init__(self, config: StrategyConfig, world: World, dtype: torch.dtype) -> None:
         self.config, self.world, self.dtype = config, world, dtype
@@ -85,9 +86,11 @@ class Runner:
         yield
 
     @contextmanager
-    def whole(self, names: Collection[str] | None = None) -> Iterator[Any]:
+    def unsharded(self, names: Collection[str] | None = None) -> Iterator[Any]:
         """The model with its current weights, or just those named, on this rank, for use without collectives."""
         yield self.module
+
+    whole = property(lambda self: self.unsharded)  # ALIAS
 
     def assign(self, name: str, whole: Tensor) -> None:
         """Set a parameter that does not train, by its stored name."""
@@ -112,7 +115,7 @@ class Learner(Runner, ABC):
         backbone, trained = self.module.backbone, sum(weight.numel() for weight in self.local_weights())
         # Beside gradients, a pass holds autocast's copy of the weights, or else the gathered embeddings and head.
         table = backbone.text_config.vocab_size * backbone.text_config.hidden_size
-        fixed = 4 * trained + (12 * table if self.strategy.lockstep else 2 * trained) + _HEAD_BYTES
+        fixed = 4 * trained + (12 * table if self.strategy.is_sharded else 2 * trained) + _HEAD_BYTES
         tokens = int(_USABLE * (free - fixed)) // max(1, backbone.token_bytes)
         return min(max(1, tokens // _FEWEST_TOKENS) * _FEWEST_TOKENS, _MOST_TOKENS)
 
@@ -121,7 +124,7 @@ class Learner(Runner, ABC):
 
     def step(self, rate: float) -> float:
         """Clip and apply the gradient; return its norm before clipping. If that is not finite, nothing changes."""
-        self.strategy.world.stop.deferred = True
+        self.strategy.world.stop.weights_changed = True
         self.module.backbone.prefills.clear()
         optimizers.set_rate(self.optimizer, rate)
         return self._apply()
@@ -143,7 +146,7 @@ class Learner(Runner, ABC):
         state: State = {"model": self.tensors(), "updates": optimizers.count_updates(self.optimizer)}
         if self.portable:
             return state | {moment: self.tensors(moment) for moment in optimizers.MOMENTS}
-        owner = self.strategy.world.rank if self.strategy.lockstep else 0
+        owner = self.strategy.world.rank if self.strategy.is_sharded else 0
         return state | {f"adamw_8bit_{owner}": dict(optimizers.raw_state(self.optimizer))}
 
     def load_state(self, read: Callable[[State], None]) -> None:

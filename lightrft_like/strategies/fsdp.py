@@ -20,7 +20,7 @@ from lightrft_like.strategies.sharded_root import Shell, split_units
 
 
 class FullySharded(Strategy):
-    lockstep = True
+    is_sharded = True
 
     @property
     def layout(self) -> str:
@@ -81,7 +81,7 @@ class _ShardedLearner(TorchLearner):
         return square.sqrt()
 
     @contextmanager
-    def whole(self, names: Collection[str] | None = None) -> Iterator[Any]:
+    def unsharded(self, names: Collection[str] | None = None) -> Iterator[Any]:
         device, dtype = self.strategy.world.device, self.strategy.dtype
         with self._twin.filled(self.module, lambda shard: shard.to(device, dtype).full_tensor(), names) as module:
             yield module

@@ -193,7 +193,7 @@ class _ZeroLearner(Learner):
         return super().local_weights()
 
     @contextmanager
-    def whole(self, names: Collection[str] | None = None) -> Iterator[Any]:
+    def unsharded(self, names: Collection[str] | None = None) -> Iterator[Any]:
         def gather(parameter: nn.Parameter) -> Tensor:
             with self.deepspeed.zero.GatheredParameters([parameter]):
                 return parameter.detach().clone()
