@@ -9,11 +9,13 @@ from lightrft_like.config.base import Section, listed
 
 class RunConfig(Section):
     output_dir: str = "out"
-    """Running the same command again resumes from here."""
+    """The folder for the results. Running the same command again resumes from its latest checkpoint."""
+    init_from: str | None = None
+    """Start from this checkpoint, or from this run's latest: its weights, optimizer, step count and reference."""
     max_steps: PositiveInt | None = None
-    """The data wraps round until then. Default: one pass."""
+    """The last step. The data is repeated until then. Default: one pass over the data."""
     seed: NonNegativeInt = 0
-    """Of the data order, the samples and any new weights."""
+    """The seed of the data order, the samples and any new weights."""
     save_every: NonNegativeInt = 20
     """Steps between checkpoints; 0 saves at the end only."""
     keep_checkpoints: PositiveInt = 2
@@ -28,6 +30,8 @@ class RunConfig(Section):
     """Keep only the samples of every so many steps, and those of the first and the last step."""
     trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(listed)] = ()
     """Also send the metrics to these; each needs the extra of its name."""
+    callbacks: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    """Functions, as file.py:name, that get each step's metrics. A true result ends the run there."""
 
     @model_validator(mode="after")
     def _check_trajectories(self) -> Self:
