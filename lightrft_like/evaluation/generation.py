@@ -38,7 +38,7 @@ def generate(config: Config, prompts: Any, guidance: float | None) -> list[str]:
         actor = with_heads(actor, pretrained.path, guidance, learns=False)
         if isinstance(actor, GuidedActor) and name != "native":
             raise UserError("generate: only the engine `native` guides a result of `ilql` by its values")
-        maker = ExperienceMaker(rollout, engine, pretrained, config.run.seed)
+        maker = ExperienceMaker(rollout, engine, pretrained.chat, config.run.seed, world)
         engine.start()
         with engine.awake(strategy.frozen(actor)):
             for groups in batches_of(dataset, range(len(dataset)), _ROWS_AT_ONCE, world):

@@ -25,7 +25,7 @@ _IDLE_SECONDS = 0.25  # between two calls of the engine while it has no work her
 
 
 class Episode:
-    def __init__(self, stage: "Stage", group: Group, seed: Seed, temperature: float) -> None:
+    def __init__(self, stage: "EpisodeRunner", group: Group, seed: Seed, temperature: float) -> None:
         assert group.example is not None
         self.stage, self.group, self.seed, self.temperature = stage, group, seed, temperature
         self.example = group.example  # as the row has it; the group's gains the first observation
@@ -140,7 +140,7 @@ def _in_words(part: str | Media) -> str:
     return part if isinstance(part, str) else f"[{part.kind}]"
 
 
-class Stage:
+class EpisodeRunner:
     """What all episodes share."""
 
     def __init__(
@@ -161,7 +161,7 @@ class Stage:
     def message(self, role: str, parts: Sequence[str | Media]) -> Message:
         return self.encoder.message(role, *(self.encoder.inert(p) if isinstance(p, str) else p for p in parts))
 
-    def play(self, engine: Engine, groups: Sequence[Group], openings: Sequence[Request]) -> None:
+    def run(self, engine: Engine, groups: Sequence[Group], openings: Sequence[Request]) -> None:
         """Give each group its rollouts. `openings` ask for their first turns."""
         casts = [
             [Episode(self, g, seed, r.temperature) for seed in r.seeds] for g, r in zip(groups, openings, strict=True)
@@ -222,3 +222,8 @@ class Stage:
                 if following := episode.observe(future.result()):
                     speaking[following] = [episode]
                     engine.submit([following])
+
+    play = run  # ALIAS
+
+
+Stage = EpisodeRunner  # ALIAS

@@ -2,27 +2,19 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
-from functools import partial
 from statistics import fmean
 from typing import Any
 
-from lightrft_like.data.feed import Feed, batches_of
-from lightrft_like.data.types import Group, Prompt
-from lightrft_like.distributed import stopping
-from lightrft_like.distributed.stopping import in_thread
-from lightrft_like.engines.factory import make_engine
+from lightrft_like.data.feed import Feed
+from lightrft_like.data.types import Group
 from lightrft_like.errors import Exhausted
 from lightrft_like.experience.dispatcher import Dispatcher
-from lightrft_like.experience.episodes import Stage
-from lightrft_like.experience.maker import ExperienceMaker
 from lightrft_like.experience.replay_buffer import Batch
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.rewards.loading import Reward
-from lightrft_like.rewards.scorer import Scorer
 from lightrft_like.runs.folder import Record
 from lightrft_like.strategies import Runner
-from lightrft_like.trainers import summaries, trajectories
+from lightrft_like.trainers import sampling, summaries, trajectories
 from lightrft_like.trainers.job import Job
 
 log = logging.getLogger(__name__)
@@ -38,43 +30,19 @@ class Collector:
         tools: Sequence[Callable[..., Any]] = (),
         environment: Callable[[], Any] | None = None,
     ) -> None:
-        self.job, config = job, job.config
-        self.scorer, self.dispatcher = Scorer(rewards, environment is not None), Dispatcher(job.strategy, job.train)
-        stage = None
-        if config.rollout.has_episodes:
-            stage = Stage(config.rollout, job.train.encoder, tools, environment, job.train.limit)
-            job.train.tools = job.eval.tools = stage.tools.descriptions
-        rollout = config.rollout.model_copy(update={"engine": "native"}) if job.command == "ilql" else config.rollout
-        self.engine = make_engine(rollout, job.pretrained, job.strategy, job.train.limit, config.model.load_in_4bit)
-        self.maker = ExperienceMaker(config.rollout, self.engine, job.pretrained, config.run.seed, stage)
+        self.job = job
+        self.maker = sampling.make_experience_maker(
+            job, rewards, tools, environment, "native" if job.command == "ilql" else None
+        )
+        self.scorer, self.engine = self.maker.scorer, self.maker.engine
+        self.dispatcher = Dispatcher(job.strategy, job.train)
 
     def start(self, actor: Runner) -> None:
         self.actor = actor
-        self.scorer.load(self.job.world, self.job.config.data.media, self.job.pretrained.tokenizer)
-        self.engine.start()
+        sampling.start(self.maker, self.job, actor)
 
     def close(self) -> None:
-        self.engine.close()
-        self.scorer.close()
-
-    def _scored(self, groups: list[Group], sample: Callable[[list[Group]], None], step: int) -> Logged:
-        job = self.job
-        with job.phase("sample"), self.engine.awake(self.actor):
-            job.world.unless_stopped(partial(self._sample, sample, groups), self.engine.alone)
-        with job.phase("reward"):
-            return job.world.unless_stopped(lambda: self.scorer.score(groups, step, job.last_step))
-
-    def _sample(self, sample: Callable[[list[Group]], None], groups: list[Group]) -> None:
-        """Ranks that share an engine wait for each other in `collect`, so one that fails has to tell them there."""
-        if self.engine.alone:
-            return sample(groups)
-        try:
-            sample(groups)
-        except Exception:
-            self.job.world.stop.request()
-            wait([in_thread(self.engine.collect)], stopping.MEETING_SECONDS)  # it raises Abandoned on all of them
-            raise
-        self.engine.collect()  # meets a rank that has failed after its last sample
+        self.maker.close()
 
     def collect(
         self, step: int, feed: Feed, chance: Callable[[int], float] | None
@@ -91,7 +59,7 @@ class Collector:
             for group in own:
                 group.slot += first_slot
             first_slot += count
-            logged += job.world.gather(self._scored(own, partial(self.maker.sample, step=step), step))
+            logged += job.world.gather(self.maker.make(own, step, job.last_step))
             if trajectories.are_kept(job, step):
                 lines += trajectories.lines(step, own, job.pretrained.tokenizer)
             sampled += self.dispatcher.share(own)
@@ -130,13 +98,4 @@ class Collector:
             log.warning("Only %d of %d groups had rewards that differ; %d were wanted.", useful, len(sampled), wanted)
 
     def evaluate(self, step: int, rows: Sequence[int]) -> Record:
-        job, scored, logged = self.job, [], []
-        for groups in batches_of(job.eval, rows, _EVAL_ROWS_PER_RANK * job.world.size, job.world):
-            logged.append(self._scored(groups, self.maker.sample_once, step))
-            for rollout in rollouts_of(groups):
-                rollout.context = None
-            scored += [Group(Prompt([]), group.rollouts, group.row) for group in groups]
-        everyone = sorted(job.world.concatenate(scored), key=lambda group: group.row)
-        record = summaries.of_samples(everyone, job.world.concatenate(logged))
-        record |= {"count": len(everyone), "dropped_rows": len(rows) - len(everyone)}
-        return {f"eval/{name}": value for name, value in record.items()}
+        return sampling.evaluate(self.maker, self.job, step, rows)
