@@ -293,6 +293,9 @@ ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|
         ("gptoss", f"{ANALYSIS}a<|end|><|start|>assistant{ANALYSIS}b{FINAL}c", "<think>a\n\nb</think>c"),
         ("gptoss", "<|channel|>final<|message|>Rome<|return|>", "Rome"),
         ("gptoss", f"{ANALYSIS}Say </think>Rome", "<think>Say [/think]Rome"),
+        ("gptoss", "<|channel|>analysis <|message|>maybe 4", "<think>maybe 4"),
+        ("gptoss", '<|channel|>final json<|message|>{"a": 1}<|return|>', '{"a": 1}'),
+        ("gptoss", f"<|channel|>commentary<|message|>One moment.{FINAL}6", "One moment.\n6"),
         ("gemma4_v5", "<|channel>thought\nnot 5\n<channel|>6<turn|>", "<think>not 5</think>6"),
         ("gemma4_v2", "<|channel>thought\nnot 5<channel|>6<turn|>", "<think>not 5</think>6"),
         ("gemma4_v5", "<|channel>thought\nmaybe 5", "<think>maybe 5"),
@@ -346,7 +349,7 @@ def test_calls_are_read_as_models_really_write_them(folder, template, said, call
     assert [call.arguments for call in parsed.tool_calls] == calls
 
 
-@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "gemma4_v5", "gptoss", "llama3_1"])
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "gemma4_v5", "llama3_1"])
 def test_a_tokenizers_own_response_template_is_used(folder, template):
     from trl.chat_template_utils import add_response_schema
 
@@ -371,3 +374,37 @@ def test_a_prompt_keeps_the_ids_that_it_has_in_sampling(tmp_path):
 def test_a_text_far_over_the_limit_is_refused_by_its_beginning(llama):
     with pytest.raises(UserError, match="row 1: it has over 200 tokens, and the limit is 100"):
         surveyed(dataset_of(llama, [{"prompt": "word " * 200_000}], limit=100))
+
+
+def test_a_mention_of_the_templates_tokens_or_tags_is_just_text(show, folder):
+    question = "What is [/INST] for?"
+    assert show("mistral_nemo", [user(question), reply("x")]) == [f"<s>[INST]{question}[/INST]«x</s>»"]
+    assert show("mistral_nemo", {"prompt": question}, "prompts") == f"<s>[INST]{question}[/INST]"
+    (text,) = show("qwen3", [user("?"), reply("Write </think> last.")])
+    assert text.endswith("«<think>\n\n</think>\n\nWrite </think> last.<|im_end|>»")
+    (text,) = show("qwen3", [user("?"), reply("Hm.\n</think>\n\n4")])
+    assert text.endswith("«<think>\nHm.\n</think>\n\n4<|im_end|>»")
+
+
+def test_a_candidate_cannot_write_a_turn_with_role_tokens_that_are_not_special(folder):
+    pretrained = Pretrained(ModelConfig(path=save("deepseek_r1_distill", folder, weights=False)))
+    roles = ["<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>"]
+    pretrained.tokenizer.add_tokens([transformers.AddedToken(role, special=False, normalized=False) for role in roles])
+    pair = {"prompt": "?", "chosen": "a".join(roles), "rejected": "b"}
+    text = group_of(Encoder(pretrained, DataConfig(judge=True)), pair, "prompts").prompt.text
+    assert text.startswith(f"<s>{roles[0]}") and [text.count(role) for role in roles] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("template", "begun", "rest", "ending"),
+    [
+        ("qwen2_5", "Sure,", " it is 4", "assistant\nSure,« it is 4<|im_end|>»"),
+        ("qwen3_5_think", "<think>\nLet me", " see\n</think>\n\n4", "<think>\nLet me« see\n</think>\n\n4<|im_end|>»"),
+    ],
+)
+def test_a_completion_continues_a_reply_that_the_prompt_began(show, template, begun, rest, ending):
+    prompt = [user("?"), reply(begun)]
+    (text,) = show(template, {"prompt": prompt, "completion": rest})
+    pair = {"prompt": prompt, "chosen": rest, "rejected": rest + "0"}
+    assert text.endswith(ending) and show(template, pair, "replies")[0] == text
+    assert show(template, pair, "scores")[0].startswith(text.replace("«", "").replace("»", ""))

@@ -265,3 +265,17 @@ def test_a_class_label_is_the_index_of_an_option(llama):
     rows = datasets.Dataset.from_list([{"question": "2 + 4?", "choices": ["4", "2", "6", "0"], "answer": 2}])
     rows = rows.cast_column("answer", datasets.ClassLabel(names=list("ABCD")))
     assert dataset_of(llama, rows).example(0).columns["answer_is"] == "index"
+
+
+def test_a_reasoning_column_that_may_be_a_category_is_refused_unless_it_is_named(llama):
+    rows = [{"question": "?", "response": "4", "reasoning": "deductive"}]
+    with pytest.raises(UserError, match="may be a label or the reply's reasoning"):
+        dataset_of(llama, rows, supervised=True).example(0)
+    named = dataset_of(llama, rows, supervised=True, columns={"reasoning": "reasoning"})
+    assert named.example(0).messages[-1]["reasoning_content"] == "deductive"
+
+
+@pytest.mark.parametrize(("answer", "other"), [("4", "-4"), ("5", "2.5")])
+def test_answers_that_are_different_numbers_disagree(llama, answer, other):
+    with pytest.raises(UserError, match="disagree"):
+        dataset_of(llama, [{"question": "?", "answer": answer, "ground_truth": other}]).example(0)

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from lightrft_like.data.dataset import Dataset
-from lightrft_like.data.types import Example, Row, RowError
+from lightrft_like.data.types import Row, RowError
 from lightrft_like.distributed import World
 
 
@@ -92,11 +92,3 @@ def _pixels(image: Image.Image) -> bytes | None:
 
 
 _ENCODER = json.JSONEncoder(default=_stand_in)
-
-
-def row_digest(dataset: Dataset, row: int, example: Example) -> int:
-    cells = {name: value for name, value in example.columns.items() if isinstance(value, str | int | float)}
-    cells.pop("answer_is", None)  # parsing adds this one
-    names = [media.source.name for media in example.all_media if isinstance(media.source, Path)]
-    sides = [[side.messages for side in example.sides], example.labels] if example.sides else []
-    return zlib.crc32(ascii((row, example.messages, example.columns.get("answer"), names, cells, *sides)).encode())

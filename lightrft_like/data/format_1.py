@@ -1,12 +1,13 @@
 """Checking the data against a checkpoint of format 1, whose checksum depends on how its release read the rows."""
 
 import re
+import zlib
 from pathlib import Path
 from typing import Any
 
 from lightrft_like.data.dataset import Dataset, InvalidRow
 from lightrft_like.data.files.names import FORMATS
-from lightrft_like.data.fingerprints import rank_share, raw_rows, row_digest
+from lightrft_like.data.fingerprints import rank_share, raw_rows
 from lightrft_like.data.layouts.cells import parsed
 from lightrft_like.data.layouts.messages import transcript_of
 from lightrft_like.data.types import Example
@@ -30,13 +31,21 @@ def matches_format_1(dataset: Dataset, world: World, stored: int | None) -> bool
             doubtful = True  # it may have passed then
             continue
         if example is not None:
-            total += row_digest(dataset, row, example)
+            total += _row_digest(row, example)
             doubtful = doubtful or _has_new_columns(example)
     if sum(world.gather(total)) == stored:
         return True
     cells = (cell for _, raw in raw_rows(dataset, world) for cell in raw.values())
     doubtful = doubtful or any(map(_has_unusual_messages, cells))
     return None if stored is not None and any(world.gather(doubtful)) else False
+
+
+def _row_digest(row: int, example: Example) -> int:
+    cells = {name: value for name, value in example.columns.items() if isinstance(value, str | int | float)}
+    cells.pop("answer_is", None)  # parsing adds this one
+    names = [media.source.name for media in example.all_media if isinstance(media.source, Path)]
+    sides = [[side.messages for side in example.sides], example.labels] if example.sides else []
+    return zlib.crc32(ascii((row, example.messages, example.columns.get("answer"), names, cells, *sides)).encode())
 
 
 def _has_new_columns(example: Example) -> bool:

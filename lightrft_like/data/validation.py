@@ -13,7 +13,7 @@ import numpy as np
 from lightrft_like.data.dataset import Dataset, InvalidRow
 from lightrft_like.data.files.limits import checked_text
 from lightrft_like.data.files.splits import choose_values
-from lightrft_like.data.fingerprints import row_digest
+from lightrft_like.data.fingerprints import rank_share
 from lightrft_like.data.layouts.cells import is_blank
 from lightrft_like.data.lengths import text_tokens_of
 from lightrft_like.data.media.decoding import stored_size
@@ -34,7 +34,6 @@ class Survey:
     dropped: int
     columns: set[str]
     labels: set[str]  # the aspects in which pairs are compared
-    fingerprint: int  # to notice that the data changed under a resumed run
     samples: list[Prompt]  # a small prompt for each kind of media, for the start-up probe
     contents: np.ndarray  # [all rows] uint64: equal for rows that hold the same, or 0 if that is not known
 
@@ -64,13 +63,12 @@ class _Findings:
     columns: set[str] = field(default_factory=set)
     labels: set[str] = field(default_factory=set)
     origins: set[tuple[str, str]] = field(default_factory=set)  # (role, column)
-    fingerprint: int = 0
     smallest: dict[MediaKind, tuple[int, int]] = field(default_factory=dict)  # (bytes, row)
 
 
 def survey(dataset: Dataset, world: World, check: Callable[[Example], None]) -> Survey:
     """`check` may raise RowError for what only the trainer knows, such as a reward's missing column."""
-    share = range(len(dataset) * world.rank // world.size, len(dataset) * (world.rank + 1) // world.size)
+    share = rank_share(len(dataset), world)
     findings = world.gather(_inspect(dataset, share, check))
     errors = [message for found in findings for _, message in sorted(found.errors.items())]
     usable = np.concatenate([found.usable for found in findings])
@@ -94,7 +92,7 @@ def survey(dataset: Dataset, world: World, check: Callable[[Example], None]) -> 
     samples = [dataset.group(row).prompt for row in sorted({row for _, row in smallest.values()})]
     labels = set().union(*(found.labels for found in findings))
     contents = np.concatenate([found.contents for found in findings])
-    return Survey(rows, len(errors), columns, labels, sum(found.fingerprint for found in findings), samples, contents)
+    return Survey(rows, len(errors), columns, labels, samples, contents)
 
 
 def _rows_of_role(dataset: Dataset, usable: np.ndarray, findings: list[_Findings]) -> list[np.ndarray]:
@@ -136,8 +134,6 @@ def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -
         try:
             if (example := dataset.example(row)) is None:
                 continue
-            # Also a row that is then dropped, since dropping may change on a resume.
-            found.fingerprint += row_digest(dataset, row, example)
             with dataset.naming(row):
                 text = checked_text(example)
                 check(example)

@@ -80,9 +80,18 @@ class ChatFormat:
         self._hidden_ids = self.control_ids - set(in_marks.values()) | self.stop_ids
         self._stray_marks = _any_of(in_marks)
         self._controls = _any_of([token for token, index in special.items() if index in self.control_ids])
+        self._learn_roles([token.content for token in added.values()])
+
+    def _learn_roles(self, added_tokens: list[str]) -> None:
+        """What tells text to which the template has been applied."""
         before_question = self.template.probe([]).partition(QUESTION)[0]
-        self._first_tokens = tuple(token.content for token in added.values() if token.content in before_question)
-        self._header_has_token = any(token.content in self.header for token in added.values())
+        self._first_tokens = tuple(token for token in added_tokens if token in before_question)
+        self._header_has_token = any(token in self.header for token in added_tokens)
+        last_token = max((before_question.rfind(token) for token in self._first_tokens), default=None)
+        start = before_question.rstrip().rfind("\n") + 1 if last_token is None else last_token
+        self._question_header = before_question[start:].strip()
+        # Not every family marks these as special.
+        self.role_tokens = [token for token in added_tokens if token in self._question_header + self.header]
 
     # Writing
 
@@ -119,17 +128,31 @@ class ChatFormat:
         for previous, index in zip([0, *trained], trained, strict=False):
             if self.reasoning.native and _is_unfinished(words_of(messages[index])):
                 raise RowError(f"message {index + 1} opens {OPEN} and never closes it")
-            context = self._trained_context(messages[:index], tools, kwargs)
+            if _continues(messages, index):
+                turns.append(self._continued_turn(messages[: index + 1], tools, kwargs))
+                continue
+            context = self._trained_context(_with_continuations_joined(messages[:index]), tools, kwargs)
             if append_only and turns and not context.startswith(so_far := turns[-1].context + turns[-1].completion):
                 end = self._ending(messages[previous]).token
                 context = so_far + self.between(messages[previous + 1 : index], end, kwargs)
-            media = sum(part["type"] != "text" for message in messages[:index] for part in parts_of(message))
-            turns.append(TrainedTurn(context, self._completion(messages[index], context, kwargs), media))
+            completion = self._completion(messages[index], context, kwargs)
+            turns.append(TrainedTurn(context, completion, _media_in(messages[:index])))
         return turns
+
+    def _continued_turn(self, messages: Sequence[Message], tools: Tools, kwargs: Kwargs) -> TrainedTurn:
+        """The prompt has begun the reply, and only the rest is trained."""
+        *earlier, whole = _with_continuations_joined(messages)
+        kwargs = self.with_thinking([whole], kwargs)
+        context = self._trained_context(earlier, tools, kwargs)
+        text = context + self._completion(whole, context, kwargs)
+        begun = self.prompt([*earlier, messages[-2]], tools, kwargs)
+        if not text.startswith(begun):
+            raise RowError("its prompt begins the reply, and the chat template does not let the completion continue it")
+        return TrainedTurn(begun, text.removeprefix(begun), _media_in(earlier))
 
     def transcript(self, messages: Sequence[Message], tools: Tools, kwargs: Kwargs) -> str:
         """A finished conversation for a reward model: the template's own text, unless that lacks the last reasoning."""
-        messages = self._prepared(messages)
+        messages = _with_continuations_joined(self._prepared(messages))
         *earlier, last = messages
         if last["role"] != "assistant":
             return self._renderer.render(messages, True, tools, kwargs)
@@ -202,11 +225,14 @@ class ChatFormat:
 
     def is_rendered(self, text: str) -> bool:
         """Whether the template has been applied to it already."""
-        return text.startswith(self._first_tokens) or bool(self.header.strip() and self.header.strip() in text)
+        header = self.header.strip()
+        if text.startswith(self._first_tokens):
+            return True
+        return bool(header) and (text.rstrip().endswith(header) or (header in text and self._question_header in text))
 
     def holds_turns(self, text: str) -> bool:
-        """The stricter test for the text of a message, where only the template's own tokens count."""
-        return self._header_has_token and self.header.strip() in text
+        """The stricter test for the text of a message: it has a question and a reply, in the template's own tokens."""
+        return self._header_has_token and self.header.strip() in text and self._question_header in text
 
     def _prepared(self, messages: Sequence[Message]) -> Sequence[Message]:
         messages = [self._without_stop_token(m) if m["role"] == "assistant" else m for m in messages]
@@ -254,8 +280,10 @@ class ChatFormat:
         if not answer or self._drops_text(bare):
             written = answer + marks.without_empty_block(self._written(bare | {"content": ""}, kwargs))
         else:  # a marker keeps the template from reading tags in the answer
-            written = marks.without_empty_block(self._written(bare | {"content": ANSWER}, kwargs))
-            written = written.replace(ANSWER, answer, 1)
+            written = self._written(bare | {"content": ANSWER}, kwargs)
+            if usual and not reasoning and written.startswith(begun):
+                return written.removeprefix(begun).replace(ANSWER, answer, 1)
+            written = marks.without_empty_block(written).replace(ANSWER, answer, 1)
         if is_open:
             return reasoning + marks.close + written
         return marks.block(reasoning) + written if reasoning else written
@@ -353,6 +381,28 @@ class ChatFormat:
             return False
         begun = prompt.rpartition(self.header)[2].lstrip()
         return begun.startswith(self.reasoning.open.strip()) and self.reasoning.close.strip() not in begun
+
+
+def _continues(messages: Sequence[Message], index: int) -> bool:
+    """Whether this message goes on with an assistant turn that the prompt began."""
+    if index == 0 or messages[index]["role"] != "assistant":
+        return False
+    before = messages[index - 1]
+    return before["role"] == "assistant" and before.get("weight") == 0 and not before.get("tool_calls")
+
+
+def _with_continuations_joined(messages: Sequence[Message]) -> list[Message]:
+    joined: list[Message] = []
+    for index, message in enumerate(messages):
+        if _continues(messages, index) and message.get("weight") != 0:
+            begun = joined.pop()
+            message = begun | {"weight": 1} | message | {"content": words_of(begun) + words_of(message)}
+        joined.append(message)
+    return joined
+
+
+def _media_in(messages: Sequence[Message]) -> int:
+    return sum(part["type"] != "text" for message in messages for part in parts_of(message))
 
 
 def _is_unfinished(text: str) -> bool:

@@ -37,8 +37,9 @@ class ReasoningFormat:
         """The turn with reasoning that stood in its content moved to `reasoning_content`."""
         reasoning, closed, answer = words_of(turn).partition(CLOSE)
         tagged = reasoning.lstrip().startswith(OPEN)
-        # Data sampled from a template that opens the block has only the closing tag.
-        if not closed or not (tagged or (self.native and OPEN not in reasoning)):
+        # Data sampled from a template that opens the block has only the closing tag. Within a sentence it is a word.
+        mentioned = reasoning.endswith((" ", "`", "'", '"')) and not answer.startswith("\n")
+        if not closed or not (tagged or (self.native and OPEN not in reasoning and not mentioned)):
             return turn
         texts = (turn.get("reasoning_content"), reasoning.strip().removeprefix(OPEN).strip())
         return without_reasoning(turn) | {
@@ -73,10 +74,28 @@ class ReasoningFormat:
     def marks(self) -> list[str]:
         return [mark.strip() for mark in (self.open, self.close, self.answer_open, self.remark_open) if mark.strip()]
 
+    def _with_plain_headers(self, response: str) -> str:
+        """gpt-oss writes more channels and more words in a header than its template does. The first word counts."""
+        parts = re.fullmatch(r"(<[^<>]+>)(\w+)(<[^<>]+>)", self.open)
+        if not parts:
+            return response
+        start, reasoning_channel, end = parts.groups()
+
+        def plain(header: re.Match[str]) -> str:
+            channel, words, ended = header.groups()
+            if not ended:
+                return ""  # the response stops inside the header
+            if channel == reasoning_channel:
+                return self.open
+            return self.answer_open + "".join(word + " " for word in words.split() if "=" in word)  # a call's recipient
+
+        return re.sub(rf"{re.escape(start)}\s*(\w*)(.{{0,200}}?)(?:({re.escape(end)})|\Z)", plain, response)
+
     def tagged(self, response: str, opened: bool) -> str:
         """A response with `<think>` tags in place of this family's marks. `opened`: the prompt began the reasoning."""
         if self.uses_think_tags:
             return OPEN * opened + response
+        response = self._with_plain_headers(response)
         pieces = re.split(f"({'|'.join(map(re.escape, self.marks))})", response)
         marks, texts = [self.open.strip() if opened else "", *pieces[1::2]], pieces[0::2]
         result, inside = [], False

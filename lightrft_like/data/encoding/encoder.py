@@ -39,7 +39,9 @@ class Encoder:
         controls = [
             token for token in self.tokenizer.convert_ids_to_tokens(sorted(pretrained.control_ids)) if token[1:]
         ]
-        self._controls = re.compile("|".join(map(re.escape, [*controls, *self._placeholders.values()])) or "(?!)")
+        self._controls = re.compile(
+            "|".join(map(re.escape, [*controls, *self._placeholders.values(), *self.chat.role_tokens])) or "(?!)"
+        )
 
     def _check_template_kwargs(self) -> None:
         known = self.chat.template.variables

@@ -54,7 +54,8 @@ def _example(encoder: Encoder, prompt: Example, candidates: dict[str, Candidate]
     media = [part for part in parts if isinstance(part, Media)]
     encoder.check_media(media)
     turn = encoder.message("user", *parts, f"{question}\n")
-    return Example([turn], media, text_of(turn["content"]), dict(prompt.columns), True, origins=prompt.origins)
+    plain = not (encoder.has_template and encoder.config.chat_template)  # so no candidate can make it look rendered
+    return Example([turn], media, text_of(turn["content"]), dict(prompt.columns), plain, origins=prompt.origins)
 
 
 def _transcript(encoder: Encoder, messages: Sequence[Message], media: Sequence[Media]) -> Iterator[str | Media]:

@@ -18,6 +18,7 @@ _FINAL_ANSWERS = (
     "answer", "reward_model.ground_truth", "ground_truth", "final_answer", "correct answer", "correct_answer",
 )  # fmt: skip
 _SHORT_TEXT = 20  # characters; a longer text is not part of another by chance
+_NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?", re.ASCII)
 _WORD = re.compile(r"[a-z0-9]+|\S")
 
 
@@ -126,6 +127,8 @@ def _check_answers(cells: Cells) -> None:
 def _same_answer(first: str, second: str) -> bool:
     """The longer may be a solution or a sentence that states the shorter."""
     short, long = sorted((text.replace(",", "").strip() for text in (first, second)), key=len)
+    if _NUMBER.fullmatch(short) and (numbers := _NUMBER.findall(long)):
+        return float(short) in map(float, numbers)
     return long.endswith(f" {short}") or contains(long, short)
 
 

@@ -1,6 +1,7 @@
 """Row -> Example. Whatever a row holds for the model reaches it, or the row is refused."""
 
 import random
+import re
 import string
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from lightrft_like.data.types import Example, Media, MediaKind, Message, Row, Ro
 
 _MEDIA_ROLES: dict[str, MediaKind] = {"images": "image", "videos": "video", "audios": "audio"}
 _SWITCHES = ("on", "off", "true", "false", "yes", "no", "low", "medium", "high")  # a `reasoning` column may be a flag
+_LABEL = re.compile(r"[A-Za-z]+([ _-][A-Za-z]+){0,2}")  # or a category, such as "multi-hop"
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Layouts:
         if self.supervised:
             if isinstance(prompt, str) and not plain and isinstance(completion, str):
                 cells.values["completion"] = completion.strip()  # the space after a transcript's "Assistant:"
-            messages = _with_reasoning(_with_target(messages, name, cells), cells)
+            messages = _with_reasoning(_with_target(messages, name, cells), cells, self.columns.mapped)
             check_weights(messages)
         elif name != "prompt" and not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
             prompt, completion = messages[:-1], text_of(messages[-1]["content"])  # a finished dialogue
@@ -311,7 +313,7 @@ def _target_turns(target: Any) -> list[Message]:
     return [{"role": "assistant", "content": str(target)}]
 
 
-def _with_reasoning(messages: list[Message], cells: Cells) -> list[Message]:
+def _with_reasoning(messages: list[Message], cells: Cells, mapped: Collection[str]) -> list[Message]:
     """A column of reasoning belongs to the one turn that is trained."""
     if (reasoning := cells.values.get("reasoning")) is None:
         return messages
@@ -320,6 +322,11 @@ def _with_reasoning(messages: list[Message], cells: Cells) -> list[Message]:
         return messages
     if isinstance(reasoning, str) and contains(all_text(messages), reasoning):
         return messages
+    if isinstance(reasoning, str) and _LABEL.fullmatch(reasoning.strip()) and "reasoning" not in mapped:
+        raise RowError(
+            f"the column '{cells.names['reasoning']}' holds {reasoning!r}, which may be a label or the reply's "
+            "reasoning; name the column as data.columns.reasoning to train it, or set that to null"
+        )
     trained = [turn for turn in messages if turn["role"] == "assistant" and turn.get("weight") != 0]
     last = messages[-1]
     has_own = "reasoning_content" in last or "</think>" in text_of(last["content"])
