@@ -18,7 +18,7 @@ from lightrft_like.data.files.sources import open_object, open_source
 from lightrft_like.data.files.tables import Table
 from lightrft_like.data.layouts.pair_formats import PairTable
 from lightrft_like.data.layouts.rows import Layouts
-from lightrft_like.data.types import Example, Group, Prompt, RowError, Task
+from lightrft_like.data.types import Example, Group, Prompt, Row, RowError, Task
 from lightrft_like.errors import UserError
 
 
@@ -28,15 +28,20 @@ class InvalidRow(UserError):
 
 @dataclass(frozen=True)
 class _Part:
+    """One file of a source, or a source that is not made of files."""
+
     table: Table
-    source: int
-    split: str | None
+    source: int  # the index of its source
+    split: str | None  # the value that a row's `split` column must have
 
 
 class Dataset:
     def __init__(self, role: str, given: Any, encoder: Encoder, task: Task, limit: int | None, seed: int = 0) -> None:
         """`given` is the caller's own data, or None for the configuration's."""
-        self.role, self.encoder, self.task, self.limit = role, encoder, task, limit
+        self.role = role
+        self.encoder = encoder
+        self.task = task
+        self.limit = limit  # on the tokens of a prompt, or of a whole supervised row
         self.config = encoder.config
         self.tools: list[Any] | None = None  # descriptions that replace the rows' own
         self.one_sequence = False  # for a trainer that gives a whole row one reward
@@ -48,9 +53,11 @@ class Dataset:
         self._parts: list[_Part] = []
         if given is not None:
             self._parts.append(_Part(open_object(given, role, "data" if role == "train" else "eval_data"), 0, None))
+        header_columns = self.layouts.prompt_columns  # by which the header row of a CSV file is found
+        if self._pairs:
+            header_columns += ("chosen", "chosen_messages")
         for index, source in enumerate(self.sources):
-            prompts = (*self.layouts.prompt_columns, *["chosen", "chosen_messages"] * self._pairs)
-            tables, split = open_source(source, role, prompts, self.layouts.answer_columns)
+            tables, split = open_source(source, role, header_columns, self.layouts.answer_columns)
             self._parts += [_Part(table, index, split) for table in tables]
         if self._pairs:
             self._parts = [replace(part, table=PairTable(part.table, self.config.judge)) for part in self._parts]
@@ -92,30 +99,28 @@ class Dataset:
         part, index = self._locate(row)
         with self.naming(row):
             columns = part.table.row(index)
-            if part.split:
-                splits = [value for name, value in columns.items() if str(name).strip().lower() == "split"]
-                if not splits:
-                    raise RowError(f"split '{part.split}' was asked for, but there is no 'split' column")
-                if str(splits[0]).strip().lower() != part.split.lower():
-                    return None
-            if not isinstance(part.table, PairTable):
-                example = (
-                    recorded_example(columns)
-                    if is_recorded(columns)
-                    else self.layouts.example(columns, part.table.base)
-                )
-                if (least := self.config.min_reward) is not None and self.role == "train":
-                    reward = reward_of(example)
-                    return example if reward is not None and reward >= least else None
-                example = self.pose(example) if self.pose else example
-                if self.task == "prompts":
-                    check_choices(example)
-                return replace(example, tools=self.tools) if self.tools else example
-            pair, swapped = part.table.pair(index, columns, self.layouts)
-            return None if pair is None else pair_example(self.encoder, pair, self.task, swapped)
+            if part.split and not _is_in_split(columns, part.split):
+                return None
+            if isinstance(part.table, PairTable):
+                pair, swapped = part.table.pair(index, columns, self.layouts)
+                return None if pair is None else pair_example(self.encoder, pair, self.task, swapped)
+            if is_recorded(columns):
+                return self._adapted(recorded_example(columns))
+            return self._adapted(self.layouts.example(columns, part.table.base))
+
+    def _adapted(self, example: Example) -> Example | None:
+        """With the job's filter, wording and tools."""
+        if self.config.min_reward is not None and self.role == "train":
+            reward = reward_of(example)
+            return example if reward is not None and reward >= self.config.min_reward else None
+        if self.pose:
+            example = self.pose(example)
+        if self.task == "prompts":
+            check_choices(example)
+        return replace(example, tools=self.tools) if self.tools else example
 
     def group(self, row: int, slot: int = 0) -> Group:
-        """The row with its media decoded and processed; in supervised data, with its one rollout."""
+        """The row with its media decoded and processed; for offline training, with its rollouts."""
         example = self.example(row)
         assert example is not None
         with self.naming(row):
@@ -141,15 +146,15 @@ class Dataset:
         texts = [turn.context + turn.completion for turn in turns]
         return [text for text, later in zip(texts, [*texts[1:], ""], strict=True) if not later.startswith(text)]
 
-    def restored(self, row: int, light: Prompt) -> Prompt:
+    def restored(self, row: int, stripped: Prompt) -> Prompt:
         """A prompt or a rollout's context, with the media that it left on another rank or in an earlier step."""
-        if not light.pieces:
+        if not stripped.pieces:
             group = self.group(row)
             contexts = (rollout.context for rollout in group.rollouts if rollout.context)
-            return next((context for context in contexts if context.ids == light.ids), group.prompt)
+            return next((context for context in contexts if context.ids == stripped.ids), group.prompt)
         example = self.example(row)
         assert example is not None
-        return spliced(self.encoder, light.pieces, example.media, light.added)
+        return spliced(self.encoder, stripped.pieces, example.media, stripped.added)
 
     def check_length(self, tokens: int, with_media: bool) -> None:
         if tokens == 0:
@@ -158,7 +163,7 @@ class Dataset:
             raise self.too_long(str(tokens), with_media)
 
     def too_long(self, count: str, with_media: bool = False) -> RowError:
-        remedy = "lower rollout.max_new_tokens, which shares the context with it, " * (self.task == "prompts")
+        remedy = "lower rollout.max_new_tokens, which shares the context with it, " if self.task == "prompts" else ""
         return RowError(
             f"it has {count} tokens{' with its media' if with_media else ''}, and the limit is {self.limit}; "
             f"shorten it, {remedy}raise data.max_prompt_tokens if the model allows, or set data.drop_invalid"
@@ -167,3 +172,10 @@ class Dataset:
     def _locate(self, row: int) -> tuple[_Part, int]:
         index = bisect.bisect_right(self._starts, row) - 1
         return self._parts[index], row - self._starts[index]
+
+
+def _is_in_split(row: Row, split: str) -> bool:
+    values = [value for name, value in row.items() if str(name).strip().lower() == "split"]
+    if not values:
+        raise RowError(f"split '{split}' was asked for, but there is no 'split' column")
+    return str(values[0]).strip().lower() == split.lower()

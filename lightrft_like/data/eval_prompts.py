@@ -11,7 +11,7 @@ _NAMES_A_FORMAT = re.compile(r"boxed|####|<answer>", re.IGNORECASE)
 
 
 def takes_instruction(encoder: Encoder, example: Example) -> bool:
-    """Not if it has its own, or if it is text to be continued."""
+    """Whether `eval` may add how to answer: not if the prompt says that itself, or is text to be continued."""
     if not encoder.is_chat(example) or example.prefilled or example.messages[0]["role"] in ("system", "developer"):
         return False
     return not _NAMES_A_FORMAT.search(text_of(example.messages[-1]["content"]))
@@ -19,9 +19,14 @@ def takes_instruction(encoder: Encoder, example: Example) -> bool:
 
 def hides_choices(example: Example) -> bool:
     """Whether there are options, and the prompt gives them no letters."""
-    text = "\n".join(text_of(message["content"]) for message in example.messages)
-    lettered = all(re.search(rf"(?<![\w']){letter}[).:\]]", text, re.IGNORECASE) for letter in "AB")
-    return bool(example.columns.get("choices")) and not example.media and not lettered
+    if not example.columns.get("choices") or example.media:  # a picture may show the options
+        return False
+    text = _whole_text(example)
+    return not all(re.search(rf"(?<![\w']){letter}[).:\]]", text, re.IGNORECASE) for letter in "AB")
+
+
+def _whole_text(example: Example) -> str:
+    return "\n".join(text_of(message["content"]) for message in example.messages)
 
 
 def check_choices(example: Example) -> None:
@@ -30,7 +35,7 @@ def check_choices(example: Example) -> None:
     if answer is None or not hides_choices(example):
         return
     choices = example.columns["choices"]
-    text = "\n".join(text_of(message["content"]) for message in example.messages)
+    text = _whole_text(example)
     if str(answer).strip() not in choices and not all(choice in text for choice in choices):
         raise RowError(
             "its answer names one of the choices, which the prompt does not show; list them there, "

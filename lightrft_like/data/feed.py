@@ -17,18 +17,21 @@ log = logging.getLogger(__name__)
 
 
 class Loader:
+    """Encodes this rank's rows, and prefetches the next ones in a background thread."""
+
     def __init__(self, dataset: Dataset, world: World) -> None:
-        self.dataset, self.world, self.dropped = dataset, world, 0
+        self.dataset = dataset
+        self.world = world
+        self.dropped = 0  # invalid rows so far, over all ranks
         self._pool = ThreadPoolExecutor(1, "load-ahead")
-        self._ahead: dict[tuple[int, int], Future[Group | InvalidRow]] = {}
+        self._prefetched: dict[tuple[int, int], Future[Group | InvalidRow]] = {}  # by row and place in the batch
 
     def load(self, rows: Sequence[int], upcoming: Sequence[int]) -> list[Group]:
         """This rank's share of `rows`. Its share of `upcoming`, a guess at the next call's, loads meanwhile."""
-        wanted, ahead = self._own(rows), self._ahead
-        futures = [ahead.pop(key) if key in ahead else self._pool.submit(self._group, *key) for key in wanted]
-        for future in ahead.values():
-            future.cancel()
-        self._ahead = {key: self._pool.submit(self._group, *key) for key in self._own(upcoming)}
+        futures = [self._prefetched.pop(key, None) or self._pool.submit(self._group, *key) for key in self._share(rows)]
+        for wrong_guess in self._prefetched.values():
+            wrong_guess.cancel()
+        self._prefetched = {key: self._pool.submit(self._group, *key) for key in self._share(upcoming)}
         loaded = [future.result() for future in futures]
         errors = self.world.concatenate([str(item) for item in loaded if isinstance(item, InvalidRow)])
         if errors and not self.dataset.config.drop_invalid:
@@ -41,7 +44,7 @@ class Loader:
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def _own(self, rows: Sequence[int]) -> list[tuple[int, int]]:
+    def _share(self, rows: Sequence[int]) -> list[tuple[int, int]]:
         return [(row, slot) for slot, row in enumerate(rows) if slot % self.world.size == self.world.rank]
 
     def _group(self, row: int, slot: int) -> Group | InvalidRow:
@@ -62,7 +65,8 @@ class Feed(Loader):
         """With `one_pass`, the batch in which the first pass ends is cut short there."""
         super().__init__(dataset, world)
         weights = [source.weight for source in dataset.sources if source.weight]
-        self.order, self.one_pass = Order(survey.rows, weights, seed, dataset.config.shuffle), one_pass
+        self.order = Order(survey.rows, weights, seed, dataset.config.shuffle)
+        self.one_pass = one_pass
         self.position = 0  # rows drawn so far
 
     @property
@@ -71,9 +75,10 @@ class Feed(Loader):
         return self.one_pass and self.position == self.order.size
 
     def take(self, count: int, chance: Callable[[int], float] | None = None) -> list[Group]:
-        """This rank's share of the next `count` rows. A row whose turn has come is taken with its `chance`."""
+        """This rank's share of the next `count` rows. A row is skipped unless it wins a draw at its `chance`."""
         rows, self.position = self._next(self.position, count, chance)
-        return self.load(rows, self._next(self.position, count, chance)[0])
+        upcoming, _ = self._next(self.position, count, chance)
+        return self.load(rows, upcoming)
 
     def _next(self, position: int, count: int, chance: Callable[[int], float] | None) -> tuple[list[int], int]:
         rows: list[int] = []

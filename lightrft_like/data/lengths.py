@@ -7,21 +7,21 @@ from lightrft_like.data.types import Example, RowError
 _CHARACTERS_PER_TOKEN = 8  # more than most text has
 
 
-def text_tokens_of(dataset: Dataset, example: Example, frames: dict[tuple[object, ...], int]) -> int:
+def text_tokens_of(dataset: Dataset, example: Example, overheads: dict[tuple[object, ...], int]) -> int:
     """An upper bound. A token is at least a byte, so most rows are seen to fit without being tokenised.
 
     Most need not be rendered either: a template adds no more to plain turns than the whole of an earlier row with the
-    same roles, which `frames` holds. Whatever this misses is found when the row is loaded.
+    same roles, which `overheads` holds. Whatever this misses is found when the row is loaded.
     """
     shape = _plain_shape(dataset, example)
-    if shape in frames:
-        bound = frames[shape] + sum(_bytes(message["content"]) for message in example.messages)
+    if shape in overheads:
+        bound = overheads[shape] + sum(_bytes(message["content"]) for message in example.messages)
         if bound <= (dataset.limit or bound):
             return bound
     texts = dataset.texts(example)
     bound = max(map(_bytes, texts)) + 2
     if shape:
-        frames[shape] = min(bound, frames.get(shape, bound))
+        overheads[shape] = min(bound, overheads.get(shape, bound))
     if dataset.limit is None or bound <= dataset.limit:
         return bound
     return max(_counted(dataset, text, dataset.limit) for text in texts)

@@ -34,7 +34,9 @@ def loading(key: str, path: str) -> Iterator[None]:
 
 class Pretrained:
     def __init__(self, config: ModelConfig, key: str = "model.path") -> None:
-        self.path, self.key, self.trusted = config.path, key, config.trust_remote_code
+        self.path = config.path
+        self.key = key  # the setting that names it, for messages
+        self.trusted = config.trust_remote_code
         trust = {"trust_remote_code": config.trust_remote_code}
         with loading(key, self.path):
             self.whole_config: Any = transformers.AutoConfig.from_pretrained(self.path, **trust)
@@ -62,14 +64,17 @@ class Pretrained:
         known = {name for part in parts for name in (*vars(part), *dir(type(part)))}
         for part in self.preprocessors.values():
             known |= set(getattr(getattr(part, "valid_kwargs", None), "__annotations__", ()))
-        for name in settings.keys() - known:
+        unknown = sorted(settings.keys() - known)
+        if unknown:
+            name = unknown[0]
             raise UserError(f"model.processor_kwargs.{name}: this model has no such setting.{suggestion(name, known)}")
 
     def keep_layers(self, count: int) -> None:
         """Have only the decoder's first layers loaded. A negative `count` is an index: -1 keeps all."""
         text = self.config.get_text_config()
         total = text.num_hidden_layers
-        if not 0 < (kept := count if count > 0 else total + 1 + count) <= total:
+        kept = count if count > 0 else total + 1 + count
+        if not 0 < kept <= total:
             raise UserError(f"reward_model.layer: the model has {total} layers")
         for name, value in list(vars(text).items()):
             if "layer" in name and isinstance(value, list) and len(value) == total:
@@ -92,6 +97,7 @@ class Pretrained:
 
     @property
     def context(self) -> int | None:
+        """The context length in tokens, if the model has a limit."""
         config = self.config.get_text_config()
         sizes = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
         return next((size for size in sizes if size and size > 0), None)
@@ -102,6 +108,7 @@ class Pretrained:
 
     @cached_property
     def ordinary_ids(self) -> list[int]:
+        """Some tokens without a special meaning, for made-up inputs."""
         added = self.tokenizer.added_tokens_decoder
         return [index for index in range(min(self.vocabulary, 2000)) if index not in added]
 
@@ -126,7 +133,9 @@ class Pretrained:
     @cached_property
     def placeholder_ids(self) -> frozenset[int]:
         """Tokens that stand for media when they are in a prompt."""
-        names = [f"{kind}_token" for kind in self.preprocessors] + ["boi_token"] * self.multimodal
+        names = [f"{kind}_token" for kind in self.preprocessors]
+        if self.multimodal:
+            names.append("boi_token")  # Gemma 3 expands this one
         tokens = (getattr(owner, name, None) for owner in (self.processor, self.tokenizer) for name in names)
         return frozenset(self.tokenizer.convert_tokens_to_ids([str(token) for token in tokens if token]))
 
@@ -135,6 +144,7 @@ class Pretrained:
         known = listed(generation.eos_token_id)
         if taught := sorted(self.eos_ids - set(known)):
             generation.eos_token_id = [*known, *taught]
-        for owner in {id(own): own for own in (self.processor, self.tokenizer)}.values():
+        owners = [self.processor, self.tokenizer] if self.multimodal else [self.tokenizer]
+        for owner in owners:
             if template_kwargs and owner.chat_template:
                 owner.chat_template = with_defaults(owner.chat_template, template_kwargs)

@@ -22,9 +22,9 @@ from lightrft_like.distributed import World
 from lightrft_like.errors import UserError
 
 log = logging.getLogger(__name__)
-_MEASURED = 4  # rows with the largest files, per kind of media, that are processed to learn what an item costs
-_MARGIN = 4  # a file's size only hints at its tokens, so a row is processed now if this multiple would not fit
-_SHOWN = 5
+_MEASURED_ROWS = 4  # rows with the largest files, per kind of media, that are processed to learn what an item costs
+_SIZE_MARGIN = 4  # a file's size only hints at its tokens, so a row is processed now if this multiple would not fit
+_SHOWN_ERRORS = 5
 _MOST_ERRORS = 1000
 
 
@@ -39,7 +39,7 @@ class Survey:
 
     def eval_rows(self, most: int | None) -> list[int]:
         """The first `most` rows of each source."""
-        return [row for own in self.rows for row in own[:most].tolist()]
+        return [row for source in self.rows for row in source[:most].tolist()]
 
     def warn_of_overlap(self, held_out: "Survey") -> None:
         """It is no error, since scoring the training rows is a usual first check that a model can learn at all."""
@@ -72,10 +72,10 @@ def survey(dataset: Dataset, world: World, check: Callable[[Example], None]) -> 
     findings = world.gather(_inspect(dataset, share, check))
     errors = [message for found in findings for _, message in sorted(found.errors.items())]
     usable = np.concatenate([found.usable for found in findings])
-    listing = "\n".join(errors[:_SHOWN])
-    if len(errors) > _SHOWN:
+    listing = "\n".join(errors[:_SHOWN_ERRORS])
+    if len(errors) > _SHOWN_ERRORS:
         at_least = "at least " if any(_gives_up(dataset, found) for found in findings) else ""
-        listing += f"\n... and {at_least}{len(errors) - _SHOWN} more rows"
+        listing += f"\n... and {at_least}{len(errors) - _SHOWN_ERRORS} more rows"
     if errors and not (dataset.config.drop_invalid and usable.any()):
         raise UserError(listing)
     if errors:
@@ -106,14 +106,16 @@ def _rows_of_role(dataset: Dataset, usable: np.ndarray, findings: list[_Findings
     )
     rows = []
     for index, (name, span) in enumerate(dataset.source_ranges()):
-        own = np.flatnonzero(usable[span.start : span.stop]) + span.start
+        source_rows = np.flatnonzero(usable[span.start : span.stop]) + span.start
         wanted = dataset.sources[index].split if dataset.sources else None
-        if not len(own):
+        if not len(source_rows):
             in_split = f" in the split '{wanted}'" if wanted else ""
             raise UserError(f"data.{dataset.role}: '{name}' has no usable rows{in_split}")
-        counts = {values[number]: count for number, count in enumerate(np.bincount(splits[own]).tolist()) if count}
+        counts = {
+            values[number]: count for number, count in enumerate(np.bincount(splits[source_rows]).tolist()) if count
+        }
         chosen = choose_values(counts, dataset.role, wanted, name)
-        rows.append(own[np.isin(splits[own], [numbers[value] for value in chosen])])
+        rows.append(source_rows[np.isin(splits[source_rows], [numbers[value] for value in chosen])])
     return rows
 
 
@@ -129,7 +131,7 @@ def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -
     text_tokens = np.zeros(len(share), np.int32)
     items: dict[MediaKind, np.ndarray] = defaultdict(lambda: np.zeros(len(share), np.int32))
     sizes: dict[MediaKind, np.ndarray] = defaultdict(lambda: np.zeros(len(share), np.int64))
-    frames: dict[tuple[object, ...], int] = {}
+    overheads: dict[tuple[object, ...], int] = {}
     for index, row in enumerate(share):
         try:
             if (example := dataset.example(row)) is None:
@@ -140,7 +142,7 @@ def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -
                 if example.recorded and not example.media:
                     dataset.group(row)  # its ids must be this tokenizer's
                 for side in example.sides or [example]:
-                    text_tokens[index] = max(text_tokens[index], text_tokens_of(dataset, side, frames))
+                    text_tokens[index] = max(text_tokens[index], text_tokens_of(dataset, side, overheads))
                 for media in example.all_media:
                     items[media.kind][index] += 1
                     sizes[media.kind][index] += stored_size(media, dataset.config.media)
@@ -196,10 +198,10 @@ def _measure_media(
                 found.errors[share[index]], found.usable[index], expansions[index] = str(error), False, 0
         return expansions[index]
 
-    def sound_rows(kind: MediaKind, direction: int) -> Iterator[int]:
+    def usable_rows(kind: MediaKind, direction: int) -> Iterator[int]:
         """Rows with this kind of media that survive processing, by rising or falling size."""
-        holders = np.flatnonzero((items[kind] > 0) & found.usable)
-        for index in holders[np.argsort(direction * sizes[kind][holders], kind="stable")]:
+        with_media = np.flatnonzero((items[kind] > 0) & found.usable)
+        for index in with_media[np.argsort(direction * sizes[kind][with_media], kind="stable")]:
             expansion(index)
             if found.usable[index]:
                 yield index
@@ -208,12 +210,12 @@ def _measure_media(
 
     estimate = text_tokens.astype(float)
     for kind, counts in items.items():
-        costs = [expansion(index) / counts[index] for index in islice(sound_rows(kind, -1), _MEASURED)]
-        estimate += _MARGIN * max(costs, default=0) * counts
+        costs = [expansion(index) / counts[index] for index in islice(usable_rows(kind, -1), _MEASURED_ROWS)]
+        estimate += _SIZE_MARGIN * max(costs, default=0) * counts
     for index in np.flatnonzero((estimate > (dataset.limit or np.inf)) & found.usable).tolist():
-        if len(found.errors) > _SHOWN and not dataset.config.drop_invalid:
+        if len(found.errors) > _SHOWN_ERRORS and not dataset.config.drop_invalid:
             break
         expansion(index)
     for kind in items:
-        for index in islice(sound_rows(kind, 1), 1):
+        for index in islice(usable_rows(kind, 1), 1):
             found.smallest[kind] = int(sizes[kind][index]), share[index]

@@ -14,6 +14,10 @@ class Ending:
     trailing: str  # what the template writes after that token, or in its place
     written: bool  # whether the template itself writes the token
 
+    @property
+    def after_token(self) -> str:
+        return self.trailing if self.written else ""
+
     def finish(self, turn: str) -> str:
         """From the template's text of a last turn to what the model writes."""
         return turn.removesuffix(self.trailing) + ("" if self.written else self.token)

@@ -33,6 +33,15 @@ class ReasoningFormat:
     def block(self, reasoning: str) -> str:
         return self.open + reasoning + self.close
 
+    def is_opened_by(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.open.strip())
+
+    def of(self, message: Message) -> str:
+        """The message's reasoning, whether it has a field for it or holds it in its content."""
+        if message["role"] != "assistant":
+            return ""
+        return self.separated(message).get("reasoning_content") or ""
+
     def separated(self, turn: Message) -> Message:
         """The turn with reasoning that stood in its content moved to `reasoning_content`."""
         reasoning, closed, answer = words_of(turn).partition(CLOSE)
@@ -94,7 +103,7 @@ class ReasoningFormat:
     def tagged(self, response: str, opened: bool) -> str:
         """A response with `<think>` tags in place of this family's marks. `opened`: the prompt began the reasoning."""
         if self.uses_think_tags:
-            return OPEN * opened + response
+            return OPEN + response if opened else response
         response = self._with_plain_headers(response)
         pieces = re.split(f"({'|'.join(map(re.escape, self.marks))})", response)
         marks, texts = [self.open.strip() if opened else "", *pieces[1::2]], pieces[0::2]
@@ -108,6 +117,10 @@ class ReasoningFormat:
             # A closing tag that the model spells out must not pass for the end of its reasoning.
             result.append(OPEN + text.strip().replace(CLOSE, "[/think]") if inside else text)
         return "".join(result).replace(CLOSE + OPEN, "\n\n")
+
+
+def is_unfinished(text: str) -> bool:
+    return text.lstrip().startswith(OPEN) and CLOSE not in text
 
 
 def without_reasoning(turn: Message) -> Message:

@@ -61,7 +61,9 @@ class Renderer:
         problems = []
         for plan in self._plans(shape, has_tools):
             try:
-                text = self._apply(plan, messages, generation_prompt, [PROBE_TOOL] * has_tools, json.loads(kwargs))
+                text = self._apply(
+                    plan, messages, generation_prompt, [PROBE_TOOL] if has_tools else None, json.loads(kwargs)
+                )
             except RowError as error:
                 problems.append(str(error))
                 continue
@@ -76,8 +78,8 @@ class Renderer:
             rewrites += [(*earlier, _results_as_user_turns) for earlier in rewrites]
         # DeepSeek's templates write calls, and leave it to the system prompt to describe the tools.
         for tools_as_text in [False, True] if has_tools and self.calls.writes else [False]:
-            for own in rewrites:
-                yield _Plan(own, tools_as_text)
+            for steps in rewrites:
+                yield _Plan(steps, tools_as_text)
 
     def _marked(self, shape: tuple[_Turn, ...]) -> tuple[list[Message], dict[str, str]]:
         """A conversation of this shape; and its markers, each with what it stands for."""
@@ -160,7 +162,7 @@ def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
         if len(calls) > 1:
             results = messages[index + 1 : index + 1 + len(calls)]
             by_id = {call["id"]: call for call in calls}
-            answered = [by_id.pop(own.get("tool_call_id"), None) for own in results]
+            answered = [by_id.pop(answer.get("tool_call_id"), None) for answer in results]
             if by_id or len(results) < len(calls):
                 raise RowError(
                     f"the model makes one tool call a turn, and message {index + 1} has {len(calls)} without a result "

@@ -101,8 +101,8 @@ def _loose(literal: str) -> str:
 
 def _opener(lead: str) -> str:
     """Only the last tag is required, since several calls may share those before it."""
-    *shared, own = _tags(lead) or [""]
-    return "".join(rf"(?:{_loose(tag)}\s*)?" for tag in shared) + rf"{_loose(own)}\s*"
+    *shared, last = _tags(lead) or [""]
+    return "".join(rf"(?:{_loose(tag)}\s*)?" for tag in shared) + rf"{_loose(last)}\s*"
 
 
 def _closer(tail: str, lead: str) -> str:
@@ -110,6 +110,6 @@ def _closer(tail: str, lead: str) -> str:
     tags, next_call = _tags(tail), f"(?={_opener(lead)})"
     if not tags:
         return next_call
-    own = 1 if tags[0].startswith("<") else 2  # DeepSeek closes a code fence first
-    shared = "".join(rf"(?:\s*{_loose(tag)})?" for tag in tags[own:])
-    return f"{_loose(''.join(tags[:own]))}{shared}|{next_call}"
+    required = 1 if tags[0].startswith("<") else 2  # DeepSeek closes a code fence first
+    shared = "".join(rf"(?:\s*{_loose(tag)})?" for tag in tags[required:])
+    return f"{_loose(''.join(tags[:required]))}{shared}|{next_call}"

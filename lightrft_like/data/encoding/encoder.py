@@ -1,7 +1,6 @@
 """Example -> Prompt: the chat template, the tokenizer and the processor."""
 
 import copy
-import re
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -10,13 +9,14 @@ from torch import is_tensor
 
 from lightrft_like.config import DataConfig, MediaConfig
 from lightrft_like.data.chat import TrainedTurn
+from lightrft_like.data.chat.tokens import any_of
 from lightrft_like.data.layouts.messages import text_of
 from lightrft_like.data.media.decoding import decode_audio, decode_image, decode_video
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Example, Media, MediaKind, Message, Prompt, RowError
 from lightrft_like.errors import UserError, first_line, suggestion
 
-_NUMBERS_PER_PATCH = 3 * 16 * 16
+_NUMBERS_PER_PATCH = 3 * 16 * 16  # a usual patch; it only serves to estimate what the media encoders cost
 
 
 class Encoder:
@@ -29,28 +29,30 @@ class Encoder:
         self.chat = pretrained.chat
         self._check_template_kwargs()
         self._bos = self.tokenizer.bos_token
-        # An encoder's input keeps that end marker; a causal model would stop there.
-        self._appends_eos = (
-            self.tokenizer("a")["input_ids"][-1] == self.tokenizer.eos_token_id and not pretrained.seq2seq
-        )
+        # Some tokenizers end every text with EOS. An encoder's input keeps it; a causal model would stop there.
+        ends_with_eos = self.tokenizer("a")["input_ids"][-1] == self.tokenizer.eos_token_id
+        self._strips_eos = ends_with_eos and not pretrained.seq2seq
+
         tokens = {kind: getattr(self.processor, f"{kind}_token", None) for kind in pretrained.preprocessors}
         tokens["image"] = getattr(self.processor, "boi_token", tokens.get("image"))  # Gemma 3 expands this one
         self._placeholders = {kind: str(token) for kind, token in tokens.items() if token}
-        controls = [
-            token for token in self.tokenizer.convert_ids_to_tokens(sorted(pretrained.control_ids)) if token[1:]
-        ]
-        self._controls = re.compile(
-            "|".join(map(re.escape, [*controls, *self._placeholders.values(), *self.chat.role_tokens])) or "(?!)"
-        )
+        controls = self.tokenizer.convert_ids_to_tokens(sorted(pretrained.control_ids))
+        controls = [token for token in controls if len(token) > 1]  # a single character cannot be broken up
+        self._controls = any_of([*controls, *self._placeholders.values(), *self.chat.headers.tokens])
 
     def _check_template_kwargs(self) -> None:
         known = self.chat.template.variables
-        for name in self.config.chat_template_kwargs.keys() - known:
+        unknown = sorted(self.config.chat_template_kwargs.keys() - known)
+        if unknown:
+            name = unknown[0]
             cause = "the chat template does not use it" if self.has_template else "the model has no chat template"
             raise UserError(f"data.chat_template_kwargs.{name} has no effect: {cause}.{suggestion(name, known)}")
 
     def inert(self, text: str) -> str:
-        """Text from a model or a tool, in which a spelt-out control token cannot end a turn or stand for media."""
+        """Escapes control tokens in text from a model or a tool, so that they cannot end a turn or stand for media.
+
+        A zero-width space after a token's first character keeps the tokenizer from recognising it.
+        """
         return self._controls.sub(lambda match: f"{match[0][0]}\N{ZERO WIDTH SPACE}{match[0][1:]}", text)
 
     def message(self, role: str, *parts: str | Media) -> Message:
@@ -61,8 +63,9 @@ class Encoder:
         return {"role": role, "content": typed}
 
     def check_media(self, media: Sequence[Media]) -> None:
-        for kind in {item.kind for item in media} - self.pretrained.preprocessors.keys():
-            raise RowError(f"the model '{self.pretrained.path}' takes no {kind}")
+        for item in media:
+            if item.kind not in self.pretrained.preprocessors:
+                raise RowError(f"the model '{self.pretrained.path}' takes no {item.kind}")
 
     @property
     def has_template(self) -> bool:
@@ -91,7 +94,8 @@ class Encoder:
         questions = [text_of(message["content"]) for message in example.messages if message["role"] == "user"]
         if example.plain and not (self.has_template and self.config.chat_template and questions):
             return False
-        if not any(map(self.chat.is_rendered if example.plain else self.chat.holds_turns, questions)):
+        was_templated = self.chat.headers.is_rendered if example.plain else self.chat.headers.holds_turns
+        if not any(map(was_templated, questions)):
             return True
         if example.messages[0]["role"] in ("system", "developer"):
             raise RowError("the prompt is already rendered, so a system prompt cannot be added to it")
@@ -101,7 +105,9 @@ class Encoder:
 
     def is_rendered(self, example: Example) -> bool:
         """Whether the row came with the chat template applied, so that it has opened the model's turn itself."""
-        return self.has_template and not self.is_chat(example) and self.chat.is_rendered(self._joined(example.messages))
+        if not self.has_template or self.is_chat(example):
+            return False
+        return self.chat.headers.is_rendered(self._joined(example.messages))
 
     def render(self, example: Example) -> str:
         """The prompt from which the model samples."""
@@ -134,7 +140,7 @@ class Encoder:
             text = self.chat.transcript(example.messages, example.tools, self.template_kwargs(example))
         elif last["role"] == "assistant":
             context, ending = self._untemplated(example, earlier), self.chat.endings.reply
-            trailing = ending.trailing if ending.written and self.is_rendered(example) else ""
+            trailing = ending.after_token if self.is_rendered(example) else ""
             text = context + self.chat.continuing(context, last) + trailing
         else:
             text = self._untemplated(example, example.messages)
@@ -145,7 +151,7 @@ class Encoder:
         text = self._joined(messages)
         if any(message.get("tool_calls") for message in example.messages):
             raise RowError("its tool calls need the chat template, which does not apply to this row")
-        if example.tools and not self.chat.is_rendered(text):  # a rendered prompt describes them itself
+        if example.tools and not self.chat.headers.is_rendered(text):  # a rendered prompt describes them itself
             raise RowError("its tools need a chat template; data.columns {tools: null} leaves them out")
         return text
 
@@ -169,13 +175,14 @@ class Encoder:
         with self.lock:
             special = self._adds_special(text)
             ids = self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
-        return ids[:-1] if special and self._appends_eos else ids
+        return ids[:-1] if special and self._strips_eos else ids
 
     def _adds_special(self, text: str) -> bool:
         """Exactly one BOS: the tokenizer adds its own only where the text has none."""
         return not (self._bos and text.startswith(self._bos))
 
     def prompt(self, text: str, media: list[Media]) -> Prompt:
+        """Tokenises rendered text. With media, the processor expands each placeholder and gives its tensors."""
         if not media:
             return Prompt(self.tokenize(text), text)
         decoded = self.decode(media)
@@ -202,7 +209,7 @@ class Encoder:
         extractor = self.pretrained.preprocessors["audio"]
         rate = extractor.sampling_rate
         wave = decode_audio(item, limits, rate)
-        window = getattr(extractor, "n_samples", None)  # the extractor would cut the rest off without a word
+        window = getattr(extractor, "n_samples", None)  # the extractor would silently cut the rest off
         if window and len(wave) > window:
             seconds = f"{len(wave) / rate:.1f} seconds; the model hears at most {window / rate:g}"
             raise RowError(f"the audio '{item.reference}' has {seconds}")

@@ -44,7 +44,8 @@ def _example(encoder: Encoder, prompt: Example, candidates: dict[str, Candidate]
     reference = prompt.columns.get("answer")
     question = question.replace("{answer}", encoder.inert("" if reference is None else str(reference)))
     if "{prompt}" in question:
-        question, parts = question.replace("{prompt}", "".join(p for p in parts if isinstance(p, str))), [*prompt.media]
+        question = question.replace("{prompt}", "".join(part for part in parts if isinstance(part, str)))
+        parts = [*prompt.media]
     else:
         parts = ["Prompt:\n", *parts, "\n\n"]
     for title, candidate in candidates.items():
@@ -62,7 +63,7 @@ def _transcript(encoder: Encoder, messages: Sequence[Message], media: Sequence[M
     items = iter(media)
     for index, message in enumerate(messages):
         if len(messages) > 1:
-            yield "\n" * bool(index) + f"{message['role']}: "
+            yield f"\n{message['role']}: " if index else f"{message['role']}: "
         if reasoning := message.get("reasoning_content"):
             yield encoder.inert(f"<think>{reasoning}</think>")
         content = message["content"]

@@ -34,18 +34,23 @@ def _for_judge(encoder: Encoder, pair: Pair, task: Task, swapped: bool) -> Examp
     critique = pair.critique if task == "supervised" else ""
     if swapped and critique:
         return None  # its reasons name the sides
-    label, candidates = pair.labels["preference"], pair.candidates
+    label = pair.labels["preference"]
+    candidates = pair.candidates
     if swapped:
-        label, candidates = 1 - label, candidates[::-1]
+        label = 1 - label
+        candidates = candidates[::-1]
     example = comparison(encoder, pair.prompt, candidates, encoder.config.instruction, pair.criteria)
-    example.columns["answer"] = right = verdict_text(candidates[0], label)
+    right_verdict = verdict_text(candidates[0], label)
+    example.columns["answer"] = right_verdict
+
+    def answered(text: str) -> Example:
+        return with_candidate(encoder, example, [{"role": "assistant", "content": text}])
+
     if task == "supervised":
-        return with_candidate(encoder, example, [{"role": "assistant", "content": f"{critique}\n{right}".strip()}])
-    if task == "replies":
-        verdicts = (
-            [{"role": "assistant", "content": text}] for text in (right, verdict_text(candidates[0], 1 - label))
-        )
-        return replace(example, sides=[with_candidate(encoder, example, v) for v in verdicts], labels={"preference": 1})
+        return answered(f"{critique}\n{right_verdict}".strip())
+    if task == "replies":  # DPO prefers the right verdict to the wrong one
+        wrong_verdict = verdict_text(candidates[0], 1 - label)
+        return replace(example, sides=[answered(right_verdict), answered(wrong_verdict)], labels={"preference": 1})
     return example
 
 
@@ -55,20 +60,21 @@ def with_candidate(encoder: Encoder, prompt: Example, candidate: list[Message] |
     if not isinstance(candidate, Media):
         replies = [m | encoder.message(m["role"], text_of(m["content"])) for m in candidate]
         return replace(prompt, messages=messages + replies, prefilled=False)
-    earlier, last = messages[:-1], prompt.messages[-1]
+    last = prompt.messages[-1]
     text = text_of(last["content"])
     if instruction := encoder.config.instruction:
         text = instruction.replace("{prompt}", text) if "{prompt}" in instruction else f"{instruction}\n{text}"
     shown = [part for part in last["content"] if part["type"] != "text"]
     turn = last | {"content": shown + encoder.message("user", candidate, text)["content"]}
-    return replace(prompt, messages=[*earlier, turn], media=[*prompt.media, candidate])
+    return replace(prompt, messages=[*messages[:-1], turn], media=[*prompt.media, candidate])
 
 
 def pair_samples(encoder: Encoder, sides: Sequence[Example], scalar: bool) -> tuple[Prompt, list[Rollout]]:
     """The sides as one group, which shares the tokens that they begin with. They get a `scalar` score, or log-probs."""
-    if any(a is not b for side in sides for a, b in zip(side.media, sides[0].media, strict=True)):
-        own = [spliced(encoder, [encoder.transcript(side)], side.media[:-1], side.media[-1:]) for side in sides]
-        return own[0], [replace(read_at_end([]), context=prompt if index else None) for index, prompt in enumerate(own)]
+    media_differs = any(a is not b for side in sides for a, b in zip(side.media, sides[0].media, strict=True))
+    if media_differs:  # the candidates are generated media, so each side has a prompt of its own
+        first, *others = [spliced(encoder, [encoder.transcript(s)], s.media[:-1], s.media[-1:]) for s in sides]
+        return first, [read_at_end([]), *(replace(read_at_end([]), context=prompt) for prompt in others)]
     if scalar:
         return grouped(encoder, [scored_sequence(encoder, side) for side in sides])
     sequences = [sequence for side in sides for sequence in trained_sequences(encoder, side, single=True)]

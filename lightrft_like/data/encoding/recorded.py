@@ -23,20 +23,23 @@ def recorded_example(row: Row) -> Example:
     names = row.get("media") or []
     if any(name.startswith("embedded ") for name in names):
         raise RowError("its media was embedded in the run's data, so the trajectory does not hold it")
-    media, text = [media_of(kind_of(name), name, Path.cwd(), None) for name in names], str(row.get("prompt"))
+    media = [media_of(kind_of(name), name, Path.cwd(), None) for name in names]
+    text = str(row.get("prompt"))
     columns = {name: value for name, value in row.items() if name != "prompt"}
     return Example([{"role": "user", "content": text}], media, text, columns, plain=True, recorded=True)
 
 
 def recorded_samples(encoder: Encoder, example: Example) -> tuple[Prompt, list[Rollout]]:
     """The line's own sample and, in a pair, its `rival`."""
-    prompt, rollouts = encoder.prompt(str(example.prompt), example.media), []
+    prompt = encoder.prompt(str(example.prompt), example.media)
     if prompt.ids != example.columns["prompt_ids"]:
         raise RowError("it was sampled with another tokenizer or processor; give its text as prompt and completion")
+    rollouts = []
     for row in filter(None, (example.columns, example.columns.get("rival"))):
         ids = row["completion_ids"]
         mask = torch.tensor(row.get("mask") or [1] * len(ids)).bool()
-        if encoder.pretrained.placeholder_ids & {token for token, own in zip(ids, mask, strict=True) if not own}:
+        observed = {token for token, sampled in zip(ids, mask, strict=True) if not sampled}
+        if observed & encoder.pretrained.placeholder_ids:
             raise RowError("an observation had a picture, which the trajectory does not hold")
         rollouts.append(Rollout(ids, mask))
     return prompt, rollouts
@@ -48,9 +51,10 @@ def best_and_worst(rows: Iterable[Row]) -> Iterator[tuple[int, Row]]:
     for index, row in enumerate(rows):
         if row.get("reward") is not None:
             needed = {name: row.get(name) for name in ("completion", "completion_ids", "mask")}
-            groups.setdefault((row["step"], row["group"], *row["prompt_ids"]), []).append(
-                (row["reward"], index, needed)
-            )
-    for members in groups.values():
-        if (best := max(members))[0] > (worst := min(members))[0]:
-            yield best[1], worst[2]
+            group = (row["step"], row["group"], *row["prompt_ids"])
+            groups.setdefault(group, []).append((row["reward"], index, needed))
+    for samples in groups.values():
+        best_reward, best_index, _ = max(samples)
+        worst_reward, _, worst = min(samples)
+        if best_reward > worst_reward:
+            yield best_index, worst

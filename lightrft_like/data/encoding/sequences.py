@@ -82,8 +82,9 @@ def grouped(encoder: Encoder, sequences: Sequence[TokenSequence]) -> tuple[Promp
     common = len(os.path.commonprefix([sequence.ids for sequence in sequences]))  # noqa: RUF071 - not paths
     shared = min(common, *(sequence.mask.index(True) for sequence in sequences))
     media_differs = any(
-        len(own.media) != len(first.media) or encoder.pretrained.placeholder_ids.intersection(own.ids[shared:-1])
-        for own in sequences
+        len(sequence.media) != len(first.media)
+        or encoder.pretrained.placeholder_ids.intersection(sequence.ids[shared:-1])
+        for sequence in sequences
     )
     if shared == 0 or media_differs:
         alone = [_by_itself(encoder, sequence) for sequence in sequences]
@@ -92,7 +93,7 @@ def grouped(encoder: Encoder, sequences: Sequence[TokenSequence]) -> tuple[Promp
     if first.media:
         opening = encoder.prompt(str(first.pieces[0]), first.media)
         prompt = shortened(opening, len(opening.bare_ids) - shared)
-    return prompt, [_rollout(own.ids[shared:], own.mask) for own in sequences]
+    return prompt, [_rollout(sequence.ids[shared:], sequence.mask) for sequence in sequences]
 
 
 def _by_itself(encoder: Encoder, sequence: TokenSequence) -> tuple[Prompt, Rollout]:

@@ -1,4 +1,4 @@
-"""Prompts that are put together from ids, so that no token is rendered or encoded a second time."""
+"""Building a prompt from text and token ids in turn, so that sampled tokens are never tokenised again."""
 
 import itertools
 from dataclasses import replace
@@ -10,21 +10,24 @@ from lightrft_like.data.encoding.encoder import Encoder
 from lightrft_like.data.types import Media, Prompt, RowError
 
 
-def _per_token(prompt: Prompt) -> dict[str, Any]:
+def _token_types(prompt: Prompt) -> dict[str, Any]:
+    """The processor's outputs that have a value for each token, [1, tokens], and so must follow the ids."""
     return {name: value for name, value in prompt.media.items() if name.endswith("token_type_ids")}
 
 
 def shortened(prompt: Prompt, count: int) -> Prompt:
     """Without its last `count` tokens, which are text."""
-    end, bare_end = len(prompt.ids) - count, len(prompt.bare_ids) - count
-    cut = {name: value[:, :end] for name, value in _per_token(prompt).items()}
-    return replace(prompt, ids=prompt.ids[:end], bare_ids=prompt.bare_ids[:bare_end], media=prompt.media | cut)
+    end = len(prompt.ids) - count
+    bare_end = len(prompt.bare_ids) - count
+    types = {name: value[:, :end] for name, value in _token_types(prompt).items()}
+    return replace(prompt, ids=prompt.ids[:end], bare_ids=prompt.bare_ids[:bare_end], media=prompt.media | types)
 
 
 def extended(prompt: Prompt, ids: list[int]) -> Prompt:
-    longer = {name: torch.nn.functional.pad(value, (0, len(ids))) for name, value in _per_token(prompt).items()}
+    """With more tokens of text."""
+    types = {name: torch.nn.functional.pad(value, (0, len(ids))) for name, value in _token_types(prompt).items()}
     bare_ids = prompt.bare_ids + ids if prompt.bare_ids else []
-    return replace(prompt, ids=prompt.ids + ids, bare_ids=bare_ids, media=prompt.media | longer)
+    return replace(prompt, ids=prompt.ids + ids, bare_ids=bare_ids, media=prompt.media | types)
 
 
 def spliced(encoder: Encoder, pieces: list[str | list[int]], media: list[Media], added: list[Media]) -> Prompt:
@@ -37,25 +40,37 @@ def spliced_with_starts(
 ) -> tuple[Prompt, list[int]]:
     """`pieces` are text and ids in turn, with text first and last. Also gives where each piece of ids begins.
 
-    The processor must see all media at once. So it gets the texts joined by an end marker, which no tokenizer
-    merges with its neighbours, and each of those markers then gives way to its ids.
+    The processor must see all media at once. So it gets the texts joined by EOS, which no tokenizer merges with its
+    neighbours, and each of those separators is then replaced by its piece of ids.
     """
-    texts, fillings = [p for p in pieces if isinstance(p, str)], [p for p in pieces if not isinstance(p, str)]
-    marker, marker_id = encoder.tokenizer.eos_token or "", encoder.tokenizer.eos_token_id
-    prompt = encoder.prompt(marker.join(texts), media)
-    ordinals = [sum(text.count(marker) + 1 for text in texts[: index + 1]) - 1 for index in range(len(fillings))]
+    texts = [piece for piece in pieces if isinstance(piece, str)]
+    inserts = [piece for piece in pieces if not isinstance(piece, str)]
+    eos = encoder.tokenizer.eos_token or ""
+    prompt = encoder.prompt(eos.join(texts), media)
+    # The texts may hold EOS themselves, so count which of its occurrences are the separators.
+    separators = [count - 1 for count in itertools.accumulate(text.count(eos) + 1 for text in texts[:-1])]
 
-    def filled(ids: list[int], values: list[int], blank: bool = False) -> list[int]:
-        markers, result = [place for place, token in enumerate(ids) if token == marker_id], list(values)
-        if fillings and len(markers) <= ordinals[-1]:
+    def separator_positions(ids: list[int]) -> list[int]:
+        positions = [position for position, token in enumerate(ids) if token == encoder.tokenizer.eos_token_id]
+        if separators and len(positions) <= separators[-1]:
             raise RowError("the tokenizer does not keep its end marker as one token")
-        for ordinal, filling in reversed(list(zip(ordinals, fillings, strict=True))):
-            result[markers[ordinal] : markers[ordinal] + 1] = [0] * len(filling) if blank else filling
-        return result
+        return [positions[index] for index in separators]
 
-    types = {n: v.new_tensor([filled(prompt.ids, v[0].tolist(), blank=True)]) for n, v in _per_token(prompt).items()}
-    ids, bare_ids = (filled(own, own) if own else [] for own in (prompt.ids, prompt.bare_ids))
-    places = [place for place, token in enumerate(prompt.ids) if token == marker_id]
-    growth = itertools.accumulate((len(filling) - 1 for filling in fillings), initial=0)
-    starts = [places[ordinal] + shift for ordinal, shift in zip(ordinals, growth, strict=False)]
+    positions = separator_positions(prompt.ids)
+    ids = _replaced(prompt.ids, positions, inserts)
+    bare_ids = _replaced(prompt.bare_ids, separator_positions(prompt.bare_ids), inserts) if prompt.bare_ids else []
+    text_types = [[0] * len(insert) for insert in inserts]
+    types = {
+        name: value.new_tensor([_replaced(value[0].tolist(), positions, text_types)])
+        for name, value in _token_types(prompt).items()
+    }
+    shifts = itertools.accumulate((len(insert) - 1 for insert in inserts), initial=0)
+    starts = [position + shift for position, shift in zip(positions, shifts, strict=False)]
     return replace(prompt, ids=ids, bare_ids=bare_ids, media=prompt.media | types), starts
+
+
+def _replaced(values: list[int], positions: list[int], inserts: list[list[int]]) -> list[int]:
+    result = list(values)
+    for position, insert in reversed(list(zip(positions, inserts, strict=True))):
+        result[position : position + 1] = insert
+    return result

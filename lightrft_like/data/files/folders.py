@@ -167,8 +167,8 @@ def _splits_by_datasets(names: dict[Path, str]) -> dict[str, list[Path]]:
         if patterns == DEFAULT_PATTERNS_ALL:
             return {}
         splits = {}
-        for split, own in patterns.items():
-            matches = {match for pattern in own for match in memory.glob(f"{root}/{pattern}")}
+        for split, globs in patterns.items():
+            matches = {match for pattern in globs for match in memory.glob(f"{root}/{pattern}")}
             splits[str(split)] = sorted(file for match in matches for file in stand_ins[match])
         return splits
     except (ValueError, FileNotFoundError):  # it refuses a split's name in data/my-set-00000-of-00001.parquet

@@ -83,10 +83,10 @@ def checked_text(example: Example) -> str:
     """What the model reads, and the answer, as one string. Other columns may hold anything."""
     texts: list[str] = []
     for side in example.sides or [example]:
-        own = _texts([side.messages, side.tools])
-        if sum(map(len, own)) > MAX_TEXT:
+        side_texts = _texts([side.messages, side.tools])
+        if sum(map(len, side_texts)) > MAX_TEXT:
             raise RowError(f"its text has more than {MAX_TEXT:,} characters, which is the limit for a row")
-        texts += own
+        texts += side_texts
     answer = example.columns.get("answer")
     texts += _texts([answer]) or [str(answer)]
     text = "\0".join(texts)

@@ -27,7 +27,9 @@ class Table:
     """Rows in any sequence."""
 
     def __init__(self, name: str, rows: Any, base: Path, lines: Sequence[int] | None = None) -> None:
-        self.name, self.rows, self.lines = name, rows, lines
+        self.name = name
+        self.rows = rows
+        self.lines = lines  # in a text file, the line on which each row starts
         self.base = base  # media paths are relative to this
 
     def __len__(self) -> int:
@@ -68,9 +70,11 @@ class ArrowRows:
 
     def __getitem__(self, index: int) -> Row:
         span, columns = self._block
-        in_order, self._previous = index == self._previous + 1, index
+        in_order = index == self._previous + 1
+        self._previous = index
         if in_order and index not in span:
-            span, rows = range(index, index + self._BLOCK), slice(index, index + self._BLOCK)
+            span = range(index, index + self._BLOCK)
+            rows = slice(span.start, span.stop)
             columns = self.dataset[rows] if self._arrow[rows].nbytes <= self._BLOCK_BYTES else None
             self._block = span, columns
         if columns is None or index not in span:
@@ -95,7 +99,8 @@ class JsonLines:
     _PIECE = 2**20  # a longer line is indexed in pieces, so that it never has to fit in memory
 
     def __init__(self, path: Path) -> None:
-        self.path, self._block = path.absolute(), (0, b"")
+        self.path = path.absolute()
+        self._block = (0, b"")  # its offset in the file, and its bytes
         self.offsets = array("q")  # where each row starts, and then where the file ends
         self.lines = array("q")
         self._checksum = 0
@@ -167,13 +172,14 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 
 def _json_fault(error: json.JSONDecodeError) -> str:
-    """It shows the place, since the parser has no word for a code fence, a comment, a stray comma or a lone CR."""
+    """It quotes the place, since the parser does not name a code fence, a comment, a stray comma or a lone CR."""
     return f"not valid JSON: {error.msg} (column {error.colno}), near {error.doc[max(0, error.pos - 20) :][:40]!r}"
 
 
 def read_json(path: Path) -> Table:
     """A line per row or one document, whichever the suffix claims."""
-    stored, claims_lines = unpacked(path), format_of(path) != ".json"
+    stored = unpacked(path)
+    claims_lines = format_of(path) != ".json"
     lines = JsonLines(stored)
     by_line = Table(str(path), lines, path.parent, lines.lines)
     if not _may_be_document(lines, claims_lines):
@@ -237,16 +243,17 @@ def read_csv(path: Path, prompt_columns: Collection[str], answer_columns: Collec
     ]
     if not headers:
         raise UserError(f"{path}: no header row names a prompt column; rename it 'prompt' or set data.columns.prompt")
-    _, start, _, separator, header = max(headers)
+    _, negated_line, _, separator, header = max(headers)  # the widest, then the earliest, then by commas
+    header_line = -negated_line
     names = [cell.strip() for cell in header]
     if repeated := {name for name in names if name and names.count(name) > 1}:
-        raise UserError(f"{path}, line {-start}: the column '{repeated.pop()}' appears twice")
+        raise UserError(f"{path}, line {header_line}: the column '{repeated.pop()}' appears twice")
     width = max(index for index, name in enumerate(names) if name) + 1
     answers = [name for name in names if name.lower() in answer_columns]
     rows: list[Row | RowError] = []
     lines = []
     for line, cells in _records(path, stored, separator):
-        if line > -start and any(cell.strip() for cell in cells) and cells not in (header, ["```"]):
+        if line > header_line and any(cell.strip() for cell in cells) and cells not in (header, ["```"]):
             lines.append(line)
             if len(cells) < width or any(cell.strip() for cell in cells[width:]):
                 rows.append(RowError(f"{len(cells)} fields, but the header has {width}; check quotes and separators"))
@@ -258,11 +265,14 @@ def read_csv(path: Path, prompt_columns: Collection[str], answer_columns: Collec
 
 def _misread(row: Row, answers: Sequence[str], separator: str) -> RowError | None:
     """What a spreadsheet leaves that would pass for text, and make every right answer wrong."""
-    for name, cell in row.items():
-        if cell and name in answers and _SHEET_ERROR.fullmatch(cell):
+    for name in answers:
+        cell = row[name]
+        if not cell:
+            continue
+        if _SHEET_ERROR.fullmatch(cell):
             return RowError(f"its {name} is the spreadsheet error {cell}")
-        thousands = separator != ";" and _THOUSANDS.fullmatch(str(cell).strip())
-        if cell and name in answers and separator != "," and _DECIMAL_COMMA.fullmatch(cell.strip()) and not thousands:
+        has_thousands = separator != ";" and _THOUSANDS.fullmatch(cell.strip())
+        if separator != "," and _DECIMAL_COMMA.fullmatch(cell.strip()) and not has_thousands:
             return RowError(f"its {name}, '{cell}', may have a decimal comma; write 1200.5, 1200, or a list as '3, 5'")
     return None
 

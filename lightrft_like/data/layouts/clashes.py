@@ -65,13 +65,13 @@ def check_columns(cells: Cells, messages: list[Message], mapped: Collection[str]
 
 
 def _check_prompts(cells: Cells, messages: list[Message], mapped: Collection[str]) -> None:
-    own = cells.values["prompt"]
+    taken = cells.values["prompt"]
     for name, value in cells.others("prompt"):
         if name == "input" and "context" in mapped:
             continue
-        if repeats(value, messages, opening_only="answer" not in cells.names and isinstance(own, str)):
+        if repeats(value, messages, opening_only="answer" not in cells.names and isinstance(taken, str)):
             continue
-        if name in _RENDERED_COPIES and isinstance(value, str) and all(contains(value, text) for text in _asked(own)):
+        if name in _RENDERED_COPIES and isinstance(value, str) and all(contains(value, text) for text in _asked(taken)):
             continue
         raise _clash("prompt", cells.names["prompt"], name)
 
@@ -115,12 +115,12 @@ def _check_context(cells: Cells, messages: list[Message]) -> None:
 
 
 def _check_answers(cells: Cells) -> None:
-    first, own = cells.names["answer"], cells.values["answer"]
+    first, taken = cells.names["answer"], cells.values["answer"]
     if first not in _FINAL_ANSWERS or "choices" in cells.names:  # one may be an option's letter, and one its text
         return
     for name, value in cells.others("answer"):
-        comparable = name in _FINAL_ANSWERS and all(isinstance(key, str | int | float) for key in (own, value))
-        if comparable and not _same_answer(str(own), str(value)):
+        comparable = name in _FINAL_ANSWERS and all(isinstance(key, str | int | float) for key in (taken, value))
+        if comparable and not _same_answer(str(taken), str(value)):
             raise _clash("answer", first, name)
 
 
@@ -133,12 +133,14 @@ def _same_answer(first: str, second: str) -> bool:
 
 
 def _check_same(cells: Cells, role: str) -> None:
-    own = cells.values[role]
+    taken = cells.values[role]
     for name, value in cells.others(role):
         if role == "tools":
-            same = tools_of(value) in (None, tools_of(own))
+            same = tools_of(value) in (None, tools_of(taken))
         else:
-            texts = [all_text(messages_of(v)) if isinstance(v, list) and holds_messages(v) else v for v in (own, value)]
+            texts = [
+                all_text(messages_of(v)) if isinstance(v, list) and holds_messages(v) else v for v in (taken, value)
+            ]
             same = contains(str(texts[0]), str(texts[1]))
         if not same:
             raise _clash(role, cells.names[role], name)

@@ -88,14 +88,14 @@ class Cells:
 class Columns:
     def __init__(self, mapped: Mapping[Any, str | None]) -> None:
         """`mapped` is `data.columns`: the user's own name for a role's column, or None to leave the role empty."""
-        own = {str(role): (name.strip().lower(),) if name else () for role, name in mapped.items()}
-        taken = {name for role, names in own.items() for name in names}
+        named = {str(role): (name.strip().lower(),) if name else () for role, name in mapped.items()}
+        taken = {name for role, names in named.items() for name in names}
         # A column that the user gave to a role, say `reasoning` as the completion, does not fill one of these as well.
         optional = ("history", "reasoning", "tools")
         free = {role: tuple(name for name in NAMES[role] if name not in taken) for role in optional}
-        self.names = NAMES | free | own
+        self.names = NAMES | free | named
         self.names["prompt"] = self.names["text"] or self.names["prompt"]
-        self.mapped = set(own) | ({"prompt"} if self.names["text"] else set())
+        self.mapped = set(named) | ({"prompt"} if self.names["text"] else set())
         self._header = lru_cache(64)(self._read_header)  # a file has few sets of columns
 
     def _read_header(self, keys: tuple[Any, ...]) -> Header:

@@ -80,7 +80,7 @@ def _answered(result: Message, calls: list[ToolCall], made_up: set[str]) -> int:
     call_id, name = result.get("tool_call_id"), result.get("name")
     if call_id in ids:
         return ids.index(call_id)
-    possible = [index for index, own in enumerate(ids) if call_id is None or own in made_up]
+    possible = [index for index, known_id in enumerate(ids) if call_id is None or known_id in made_up]
     if not possible:
         raise RowError(f"a tool's result has the id '{call_id}', but the calls that await one have {ids}")
     return next((index for index in possible if calls[index]["function"]["name"] == name), possible[0])
@@ -120,5 +120,7 @@ def _without_null_properties(schema: Any) -> Any:
     """A null is no schema. It is another tool's parameter, in a file that was exported from Arrow."""
     if not isinstance(schema, dict) or not isinstance(schema.get("properties"), dict):
         return schema
-    properties = {name: _without_null_properties(own) for name, own in schema["properties"].items() if own is not None}
+    properties = {
+        name: _without_null_properties(child) for name, child in schema["properties"].items() if child is not None
+    }
     return schema | {"properties": properties}

@@ -109,7 +109,9 @@ def _one_result_per_call(messages: list[Message]) -> list[Message]:
             alone = index + 1 == len(messages) or messages[index + 1]["role"] != "tool"
             results = parsed(text_of(message["content"]))
             if alone and isinstance(results, list) and len(results) == calls and isinstance(message["content"], str):
-                split += [message | {"content": own if isinstance(own, str) else _json(own)} for own in results]
+                split += [
+                    message | {"content": result if isinstance(result, str) else _json(result)} for result in results
+                ]
                 continue
         split.append(message)
     return split
@@ -151,9 +153,9 @@ def message_of(message: Any) -> Message:
     content, reasonings, calls = _split_content(role, content)
     reasonings += [fields.pop(key) for key in _REASONING_KEYS if key in fields]
     for key in _CALL_KEYS:
-        if (own := calls_of(fields.pop(key, None))) and calls:
+        if (more := calls_of(fields.pop(key, None))) and calls:
             raise RowError(f"a message has tool calls in '{key}', and others beside them")
-        calls += own
+        calls += more
     extras = _reasoning(reasonings) | ({"tool_calls": calls} if calls else {})
     if extras and role != "assistant":
         raise RowError(f"a {role} message has {' and '.join(extras)}, which only the assistant's turns can have")

@@ -25,11 +25,11 @@ _LABELS = {
     **dict.fromkeys(("b", "2", "2.0", "second", "model_b", "response2", "response_b"), 0.0),
     **dict.fromkeys(("c", "tie", "same", "equal", "both", "tie (bothbad)"), 0.5),
 }
-_FIRST = {"preference": 1.0}
+_FIRST_WINS = {"preference": 1.0}
 
 
 @dataclass(frozen=True)
-class Source:
+class PairRow:
     """One row, as a format's function gets it."""
 
     row: Row
@@ -64,28 +64,28 @@ class Source:
 
 
 def _compare(first: Any, second: Any) -> float | None:
+    """A label from two ratings: 1 if the first is higher, 0 if it is lower, and 0.5 for a tie."""
+    if is_blank(first) or is_blank(second):
+        return None
     try:
-        return (
-            None
-            if is_blank(first) or is_blank(second)
-            else (float(first) > float(second)) + (float(first) == float(second)) / 2
-        )
+        lead = float(first) - float(second)
     except (TypeError, ValueError):
         raise RowError(f"the ratings {first!r:.30} and {second!r:.30} are not numbers") from None
+    return 0.5 if lead == 0 else float(lead > 0)
 
 
-def _replies(source: Source, names: Sequence[str], labels: dict[str, Any]) -> Pair:
+def _replies(source: PairRow, names: Sequence[str], labels: dict[str, Any]) -> Pair:
     return _reply_pair(source, names, [source.reply_cell(name) for name in names], labels)
 
 
-def _reply_pair(source: Source, names: Sequence[str], values: Sequence[Any], labels: dict[str, Any]) -> Pair:
+def _reply_pair(source: PairRow, names: Sequence[str], values: Sequence[Any], labels: dict[str, Any]) -> Pair:
     opening, replies = split_sides(source.row, source.layouts, names, values)
     example = source.layouts.example(source.row, source.base, None if opening is None else (names[0], opening))
     first, second = (link_calls(example.messages + reply)[len(example.messages) :] for reply in replies)
     return Pair(example, (first, second), _known(labels), **_remarks(source))
 
 
-def _swift(source: Source) -> Pair:
+def _swift(source: PairRow) -> Pair:
     """In ms-swift the chosen side is an ordinary supervised row, and one more column has the rejected side."""
     for name in ("rejected_images", "rejected_videos", "rejected_audios", "rejected_tools"):
         if parsed(source.row.get(name)) not in (None, "", []):
@@ -106,35 +106,35 @@ def _known(labels: dict[str, Any]) -> dict[str, float]:
     return {name: label for name, label in labels.items() if label is not None}
 
 
-def _remarks(source: Source) -> dict[str, Any]:
+def _remarks(source: PairRow) -> dict[str, Any]:
     texts = {name: str(source[name]) for name in ("critique", "criteria") if not is_blank(source.row.get(name))}
     return texts | {"margin": number_in(source.row, "margin") or 0.0}
 
 
-def _named_labels(source: Source) -> dict[str, float | None]:
+def _named_labels(source: PairRow) -> dict[str, float | None]:
     aspects = {name.removesuffix("_label"): source.label(name) for name in source.row if name.endswith("_label")}
     overall = next((name for name in ("preference", "label", "winner") if name in source.row), "preference_label")
     return aspects | {"preference": source.label(overall)}
 
 
-def _aspects(source: Source) -> dict[str, float | None]:
+def _aspects(source: PairRow) -> dict[str, float | None]:
     """Beside `chosen`, a column that ends in _label may be about anything, so only A, B and tie count as one."""
     named = {name.removesuffix("_label"): value for name, value in source.row.items() if name.endswith("_label")}
-    return {name: _LABELS.get(str(value).strip().lower()) for name, value in named.items()} | _FIRST
+    return {name: _LABELS.get(str(value).strip().lower()) for name, value in named.items()} | _FIRST_WINS
 
 
-def _chosen(source: Source) -> Pair:
+def _chosen(source: PairRow) -> Pair:
     if isinstance(chosen := source["chosen"], dict) and chosen.keys() & {"bytes", "array"}:
         kind = kind_of(chosen["path"]) if Path(chosen.get("path") or "").suffix else "audio"  # as in Audio-Alpaca
-        return source.pair(source.media([chosen, source["rejected"]], kind), _FIRST)
+        return source.pair(source.media([chosen, source["rejected"]], kind), _FIRST_WINS)
     return _replies(source, ("chosen", "rejected"), _aspects(source))
 
 
-def _chosen_in(*names: str) -> Callable[[Source], Pair]:
+def _chosen_in(*names: str) -> Callable[[PairRow], Pair]:
     return lambda source: _replies(source, names, _aspects(source))
 
 
-def _chosen_media(kind: MediaKind) -> Callable[[Source], Pair]:
+def _chosen_media(kind: MediaKind) -> Callable[[PairRow], Pair]:
     return lambda source: source.pair(
         source.media([source[f"chosen_{kind}"], source[f"rejected_{kind}"]], kind),
         _aspects(source),
@@ -142,11 +142,12 @@ def _chosen_media(kind: MediaKind) -> Callable[[Source], Pair]:
     )
 
 
-def _hpd(source: Source) -> Pair:
-    return source.pair(source.media([source["path1"], source["path2"]], "image"), _FIRST)
+def _hpd(source: PairRow) -> Pair:
+    """HPDv3: two image paths, of which the first is preferred."""
+    return source.pair(source.media([source["path1"], source["path2"]], "image"), _FIRST_WINS)
 
 
-def _image_reward(source: Source) -> Pair:
+def _image_reward(source: PairRow) -> Pair:
     """Its image paths start at the data set's root, some folders above each file."""
     other: Row = source.key
     paths = [source["image_path"], other["image_path"]]
@@ -155,7 +156,8 @@ def _image_reward(source: Source) -> Pair:
     return source.pair(source.media(paths, "image", root), labels, {"prompt": source["prompt"]})
 
 
-def _image_gen_cot(source: Source) -> Pair:
+def _image_gen_cot(source: PairRow) -> Pair:
+    """ImageGen-CoT-Reward: a judge's dialogue, whose last turn has its reasons and its verdict."""
     turns, images = [message_of(turn)["content"] for turn in parsed(source["conversations"])], parsed(source["images"])
     if len(images) != 2 or (label := read_verdict(turns[-1])) is None:
         raise RowError("expected two images, and a last turn whose answer tags say which is better")
@@ -163,14 +165,17 @@ def _image_gen_cot(source: Source) -> Pair:
     return source.pair(source.media(images, "image"), {"preference": label}, prompt, critique=critique)
 
 
-def _omni(source: Source) -> Pair:
+def _omni(source: PairRow) -> Pair:
+    """OmniReward-Bench: two generated items, and the criteria by which they were compared."""
     suffix = "_path" if "response1_path" in source.row else ""
     media = source.media([source[f"response{side}{suffix}"] for side in "12"], folder=source.base / "../media_data")
     return source.pair(media, {"preference": source.label("criteria_preference")}, **_remarks(source))
 
 
-def _rapidata(source: Source) -> Pair:
-    aspects, row = ("preference", "coherence", "alignment"), source.row
+def _rapidata(source: PairRow) -> Pair:
+    """Rapidata's video sets have two vote shares for each aspect. The overall label compares their sums."""
+    aspects = ("preference", "coherence", "alignment")
+    row = source.row
     results: dict[str, Any] = {a: [row.get(f"weighted_results{side}_{a}") for side in "12"] for a in aspects}
     labels = {aspect: _compare(*both) for aspect, both in results.items()}
     known = [both for aspect, both in results.items() if labels[aspect] is not None]
@@ -178,9 +183,8 @@ def _rapidata(source: Source) -> Pair:
     names = [source["file_name1"], source["file_name2"]]
     if "prompt_asset" in row:  # image to video, whose files are spread over folders
         names = [_rapidata_file(name) for name in names]
-    folder = next(
-        (f for name in ("videos", "Videos") if (f := source.base / ".." / name).is_dir()), source.base / "../videos"
-    )
+    folders = [source.base / "../videos", source.base / "../Videos"]
+    folder = next(filter(Path.is_dir, folders), folders[0])
     prompt = {"prompt": source["prompt"], "image": row.get("prompt_asset")}
     return source.pair(source.media(names, "video", folder), labels, prompt)
 
@@ -191,19 +195,21 @@ def _rapidata_file(name: str) -> str:
     return f"hailuo-02/{name}" if "hailuo" in name else f"hailuo-02/marey/{name}"
 
 
-def _video_gen(source: Source) -> Pair:
+def _video_gen(source: PairRow) -> Pair:
+    """VideoGen-RewardBench: a label for each of three aspects. Without an overall one, their majority decides."""
     labels = {aspect: source.label(name) for aspect, name in (("visual", "vq"), ("motion", "mq"), ("alignment", "ta"))}
     votes = [label for label in labels.values() if label is not None]
     overall = source.label("overall") if "overall" in source.row or not votes else _compare(fmean(votes), 0.5)
     return source.pair(source.media([source["path_a"], source["path_b"]]), labels | {"preference": overall})
 
 
-def _video_dpo(source: Source) -> Pair:
+def _video_dpo(source: PairRow) -> Pair:
+    """VideoDPO numbers its videos so that even ones are winners and odd ones losers."""
     if not all(str(source[name]).isdecimal() for name in ("video1", "video2")):
         raise RowError("'video1' and 'video2' must be whole numbers")
     places = [divmod(int(source[name]), 2) for name in ("video1", "video2")]
     paths = [f"{'losevideos' if lost else 'winvideos'}/{number:06d}.mp4" for number, lost in places]
-    return source.pair(source.media(paths), _FIRST, {"prompt": source["frame_caption"]})
+    return source.pair(source.media(paths), _FIRST_WINS, {"prompt": source["frame_caption"]})
 
 
 def _rated(ratings: dict[str, Any], models: Sequence[str]) -> dict[str, float | None]:
@@ -211,24 +217,26 @@ def _rated(ratings: dict[str, Any], models: Sequence[str]) -> dict[str, float | 
 
 
 def _model_pairs(ratings: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    return itertools.combinations([name for name, own in ratings.items() if own is not None and len(own)], 2)
+    return itertools.combinations([name for name, votes in ratings.items() if votes is not None and len(votes)], 2)
 
 
-def _genai(source: Source) -> Pair:
+def _genai(source: PairRow) -> Pair:
+    """GenAI-Bench: several ratings for the picture of each model. `source.key` names the two models."""
     images = source.media([source[model.lower()] for model in source.key], "image")
     return source.pair(images, _rated(parsed(source["humanratings"]), source.key), {"prompt": source["prompt"]})
 
 
-def _genai_video(source: Source) -> Pair:
+def _genai_video(source: PairRow) -> Pair:
     name, models = source.key
     videos, entry = source.media([f"{model}/{name}.mp4" for model in models]), source[name.lower()]
     return source.pair(videos, _rated(entry["models"], models), {"prompt": entry.get("prompt")})
 
 
-def _recorded(source: Source) -> Pair:
+def _recorded(source: PairRow) -> Pair:
+    """A run's trajectories: the best sample of a group against its worst."""
     best, worst = source.row, source.key
-    replies = ([{"role": "assistant", "content": row["completion"]}] for row in (best, worst))
-    return Pair(recorded_example(best | {"rival": worst}), (next(replies), next(replies)), _FIRST)
+    chosen, rejected = ([{"role": "assistant", "content": row["completion"]}] for row in (best, worst))
+    return Pair(recorded_example(best | {"rival": worst}), (chosen, rejected), _FIRST_WINS)
 
 
 def _ranked_pairs(rows: list[Row]) -> Iterator[tuple[int, Any]]:
@@ -244,7 +252,7 @@ def _ranked_pairs(rows: list[Row]) -> Iterator[tuple[int, Any]]:
 
 
 # Columns that tell a format, and its function. The first match counts.
-_FORMATS: list[tuple[set[str], Callable[[Source], Pair]]] = [
+_FORMATS: list[tuple[set[str], Callable[[PairRow], Pair]]] = [
     ({"chosen", "rejected"}, _chosen),
     *(({f"chosen_{kind}", f"rejected_{kind}"}, _chosen_media(kind)) for kind in get_args(MediaKind)),
     ({"chosen_messages", "rejected_messages"}, _chosen_in("chosen_messages", "rejected_messages")),
@@ -289,7 +297,7 @@ class PairTable(Table):
             except RowError:
                 yield {}  # it is reported when it is read as a pair
 
-    def _recognise(self) -> tuple[Callable[[Source], Pair], list[tuple[int, Any]] | None]:
+    def _recognise(self) -> tuple[Callable[[PairRow], Pair], list[tuple[int, Any]] | None]:
         """The format's function; and, unless each row is one pair, each pair's row and key."""
         first = next(filter(None, self._readable()), {})
         if first and all(isinstance(entry, dict) and "models" in entry for entry in first.values()):
@@ -303,7 +311,7 @@ class PairTable(Table):
             return read, list(_ranked_pairs([_lowered(row) for row in self._readable()]))
         if read is _genai:
             ratings = (parsed(_lowered(row).get("humanratings")) or {} for row in self._readable())
-            return read, [(index, both) for index, own in enumerate(ratings) for both in _model_pairs(own)]
+            return read, [(index, both) for index, by_model in enumerate(ratings) for both in _model_pairs(by_model)]
         return read or _chosen, None
 
     def __len__(self) -> int:
@@ -320,5 +328,5 @@ class PairTable(Table):
 
     def pair(self, index: int, row: Row, layouts: Layouts) -> tuple[Pair | None, bool]:
         """None for one without any label. The flag says whether its sides are to be swapped."""
-        pair = self.read(Source(_lowered(row), self.base, layouts, self._place(index)[1]))
+        pair = self.read(PairRow(_lowered(row), self.base, layouts, self._place(index)[1]))
         return pair if pair.labels else None, bool(index % self.orders)

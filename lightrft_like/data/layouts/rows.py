@@ -136,23 +136,23 @@ class Layouts:
         return transcript_of(text) if self.splits_transcripts else None
 
     def _with_system(self, messages: list[Message], cells: Cells) -> list[Message]:
-        setting, own = self.config.system_prompt, cells.values.get("system")
-        if isinstance(own, list | dict):
+        setting, cell = self.config.system_prompt, cells.values.get("system")
+        if isinstance(cell, list | dict):
             raise RowError("the system prompt must be text; data.columns {system: null} ignores its column")
         if messages[0]["role"] in ("system", "developer"):
-            if own and not self.finished and not contains(all_text(messages), str(own)):
+            if cell and not self.finished and not contains(all_text(messages), str(cell)):
                 raise RowError(
                     f"it has a {messages[0]['role']} message, and other text in the column '{cells.names['system']}'; "
                     "keep one, or ignore the column with data.columns {system: null}"
                 )
             return messages
-        if own and setting and own != setting and "system" not in self.columns.mapped:
+        if cell and setting and cell != setting and "system" not in self.columns.mapped:
             column = cells.names["system"]
             raise RowError(
-                f"data.system_prompt and the column '{column}' ({own!r:.40}) could each be the system prompt; "
+                f"data.system_prompt and the column '{column}' ({cell!r:.40}) could each be the system prompt; "
                 f"data.columns {{system: null}} takes the setting, and {{system: {column}}} takes the column"
             )
-        system = setting if own is None else own
+        system = setting if cell is None else cell
         return [{"role": "system", "content": str(system)}, *messages] if system else messages
 
     def _place_media(self, messages: list[Message], cells: Cells, base: Path) -> tuple[list[Message], list[Media]]:
@@ -190,7 +190,7 @@ def _template_kwargs(value: Any) -> dict[str, Any]:
         return {}
     if not isinstance(kwargs := parsed(value), dict):
         raise RowError(f"chat_template_kwargs must be a JSON object, not {value!r:.60}")
-    return {name: own for name, own in kwargs.items() if own is not None}
+    return {name: option for name, option in kwargs.items() if option is not None}
 
 
 def _listed_choices(value: Any) -> list[str]:

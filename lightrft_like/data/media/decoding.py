@@ -43,7 +43,7 @@ def stored_size(media: Media, limits: MediaConfig) -> int:
         return math.prod(source.shape)
     else:
         raise RowError(f"a {type(source).__name__} cannot be read as {media.kind}")
-    _limit(media, size / 2**20, limits.max_megabytes, "MB", "max_megabytes")
+    _check_limit(media, size / 2**20, limits.max_megabytes, "MB", "max_megabytes")
     return size
 
 
@@ -53,7 +53,7 @@ def decode_image(media: Media, limits: MediaConfig) -> Image.Image:
         if hasattr(source, "read"):
             source = Image.open(source, formats=_IMAGE_FORMATS)
         image = source if isinstance(source, Image.Image) else Image.fromarray(_pixels(source))
-        _limit(media, image.width * image.height, limits.max_pixels, "pixels", "max_pixels")
+        _check_limit(media, image.width * image.height, limits.max_pixels, "pixels", "max_pixels")
         image = _eight_bit(image)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -99,8 +99,8 @@ def decode_audio(media: Media, limits: MediaConfig, rate: int) -> np.ndarray:
     import torchaudio.functional
 
     with reading(media, limits) as source:
-        wave, own_rate = _read_audio(media, source, limits) if hasattr(source, "read") else (source, media.rate)
-        if not own_rate:
+        wave, source_rate = _read_audio(media, source, limits) if hasattr(source, "read") else (source, media.rate)
+        if not source_rate:
             raise RowError("an audio array needs its rate: give {array: ..., sampling_rate: ...}")
         wave = np.asarray(wave)
         if wave.dtype.kind == "i":
@@ -108,8 +108,8 @@ def decode_audio(media: Media, limits: MediaConfig, rate: int) -> np.ndarray:
         mono = wave.mean(int(np.argmin(wave.shape))) if wave.ndim == 2 else wave
         if not len(mono) or not np.isfinite(mono).all():
             raise RowError(f"the audio '{media.reference}' is empty or not finite")
-        _limit(media, len(mono) / own_rate, limits.max_audio_seconds, "seconds", "max_audio_seconds")
-        return torchaudio.functional.resample(torch.tensor(mono, dtype=torch.float32), int(own_rate), rate).numpy()
+        _check_limit(media, len(mono) / source_rate, limits.max_audio_seconds, "seconds", "max_audio_seconds")
+        return torchaudio.functional.resample(torch.tensor(mono, dtype=torch.float32), int(source_rate), rate).numpy()
 
 
 def decode_video(media: Media, limits: MediaConfig) -> tuple[np.ndarray, dict[str, Any]]:
@@ -126,7 +126,7 @@ def decode_video(media: Media, limits: MediaConfig) -> tuple[np.ndarray, dict[st
     return video, {"total_num_frames": total, "fps": fps, "duration": total / fps, "frames_indices": indices}
 
 
-def _limit(media: Media, value: float, limit: float, unit: str, key: str) -> None:
+def _check_limit(media: Media, value: float, limit: float, unit: str, key: str) -> None:
     if value > limit:
         raise RowError(f"the {media.kind} '{media.reference}' has {value:g} {unit}; data.media.{key} is {limit:g}")
 
@@ -142,7 +142,7 @@ def reading(media: Media, limits: MediaConfig) -> Iterator[Any]:
         elif isinstance(source, str):
             with urllib.request.urlopen(source, timeout=60) as response:
                 source = response.read(int(limits.max_megabytes * 2**20) + 1)
-            _limit(media, len(source) / 2**20, limits.max_megabytes, "MB or more", "max_megabytes")
+            _check_limit(media, len(source) / 2**20, limits.max_megabytes, "MB or more", "max_megabytes")
         if isinstance(source, Path):
             with source.open("rb") as file:
                 yield file
@@ -176,14 +176,14 @@ def _read_audio(media: Media, file: IO[bytes], limits: MediaConfig) -> tuple[np.
     import av
 
     with _container(file) as container:
-        _limit(media, (container.duration or 0) / 1e6, limits.max_audio_seconds, "seconds", "max_audio_seconds")
+        _check_limit(media, (container.duration or 0) / 1e6, limits.max_audio_seconds, "seconds", "max_audio_seconds")
         rate = container.streams.audio[0].rate
         planar = av.AudioResampler(format="fltp", rate=rate)
         chunks, samples = [], 0
         for frame in container.decode(audio=0):
             chunks += [piece.to_ndarray().mean(0) for piece in planar.resample(frame)]
             samples += frame.samples  # the header may lack a duration
-            _limit(media, samples / rate, limits.max_audio_seconds, "seconds or more", "max_audio_seconds")
+            _check_limit(media, samples / rate, limits.max_audio_seconds, "seconds or more", "max_audio_seconds")
     return np.concatenate(chunks or [np.zeros(0)]), rate
 
 
@@ -191,8 +191,8 @@ def _read_video(media: Media, file: IO[bytes], limits: MediaConfig) -> tuple[lis
     with _container(file) as container:
         stream = container.streams.video[0]
         fps = float(stream.average_rate or stream.guessed_rate)
-        _limit(media, stream.width * stream.height, limits.max_pixels, "pixels", "max_pixels")
-        _limit(media, (container.duration or 0) / 1e6, limits.max_video_seconds, "seconds", "max_video_seconds")
+        _check_limit(media, stream.width * stream.height, limits.max_pixels, "pixels", "max_pixels")
+        _check_limit(media, (container.duration or 0) / 1e6, limits.max_video_seconds, "seconds", "max_video_seconds")
         # Headers miscount frames (AVI counts dropped ones, WebM none); counting packets decodes nothing.
         total = sum(1 for packet in container.demux(stream) if packet.size and not packet.is_discard)
         if container.duration and stream.duration:
@@ -213,7 +213,7 @@ def _read_video(media: Media, file: IO[bytes], limits: MediaConfig) -> tuple[lis
 def _frame_indices(media: Media, total: int, fps: float, limits: MediaConfig) -> list[int]:
     if total == 0:
         raise ValueError("it has no frames")
-    _limit(media, total / fps, limits.max_video_seconds, "seconds", "max_video_seconds")
+    _check_limit(media, total / fps, limits.max_video_seconds, "seconds", "max_video_seconds")
     # An even count, because several encoders take frames in pairs.
     count = max(2, min(round(total / fps * limits.video_fps), total, limits.video_max_frames) // 2 * 2)
     return [index * total // count for index in range(count)]

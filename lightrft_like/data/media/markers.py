@@ -29,7 +29,10 @@ def place_media(
     rate: float | None,
     collage: bool,
 ) -> tuple[list[Message], list[Media]]:
-    """Messages whose media parts are bare, and the media in the order of those parts."""
+    """Messages whose media parts name only their kind, and the media in the order of those parts.
+
+    `listed` has the row's media columns. With `collage`, one picture stands for all of the text's image markers.
+    """
     if not kinds and not listed and all(isinstance(m["content"], str) for m in messages):
         return messages, []
     turns = [{**message, "content": list(_parts(message, kinds))} for message in messages]
@@ -88,6 +91,7 @@ def _split(text: str, kinds: Collection[MediaKind]) -> Iterator[Part]:
 
 
 def _fill(turns: list[Message], kind: MediaKind, items: list[Any], collage: bool) -> None:
+    """Gives each marker of this kind its item from the row's column."""
     slots = [part for turn in turns for part in turn["content"] if part["type"] == kind]
     empty = [slot for slot in slots if slot["source"] is None]
     if not slots and items:  # unmarked media opens the first user turn
