@@ -1,4 +1,4 @@
-# This image has not been built yet; docs/installation.md says what was checked, and how to run it.
+# This image has not been built yet; docs/hardware.md says what was checked, and docs/installation.md how to run it.
 # The wheels of torch bring their own CUDA libraries, so the host needs only its driver and NVIDIA's container toolkit.
 FROM python:3.12-slim-bookworm
 

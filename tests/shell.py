@@ -39,7 +39,7 @@ def run(*command, **environment):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         os.mkfifo(asked := folder / "asked"), os.mkfifo(answered := folder / "answered")
-        for program in ("python", "lightrft-like"):
+        for program in ("python", "lightrft-like", "torchrun"):
             (folder / program).write_text(_SHIM.format(python=sys.executable, folder=folder))
             (folder / program).chmod(0o700)
         environment = os.environ | environment | {"PYTHON": "python", "PATH": f"{folder}:{os.environ['PATH']}"}
@@ -56,6 +56,9 @@ def run(*command, **environment):
 
 
 def call(program, *words):
+    """Runs a command in this process. A launch by torchrun becomes a single rank."""
+    if program == "torchrun":
+        words = ("-m", "torch.distributed.run", *words)
     if words[:2] == ("-m", "torch.distributed.run"):
         parser = pkgutil.resolve_name("torch.distributed.run:get_args_parser")()
         given = parser.parse_args(words[2:])

@@ -1,4 +1,4 @@
-"""The README and the quick start run as written, and the manual names what exists. `make docs` checks its links."""
+"""The README and the guides run as written, and the manual names what exists. `make docs` checks its links."""
 
 import os
 import re
@@ -7,9 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import chat_families
 import pytest
 import shell
 import tiny
+import tiny_media
 from helpers import read_lines
 
 from lightrft_like.config import Config, RewardConfig, ServeConfig, dotted_fields, load_config
@@ -22,7 +24,19 @@ KEYS = dict(item for root in (Config, EvalConfig, SweepConfig) for item in dotte
 PAGES = {
     "README.md": {"quickstart": 10, "brief": 2},
     "docs/quickstart.md": {"quickstart": 12, "with_brevity": 3, "mentions": 2},
+    "docs/thinking-models.md": {"thinking": 3, "short_reasoning": 3, "worked": 1},
+    "docs/vision-models.md": {"colours": 2},
+    "docs/laptop-to-gpus.md": {"laptop": 4},
 }
+SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+QWEN3 = "Qwen/Qwen3-0.6B"
+# The thinking model is too large to train in a test.
+RUNS = [pytest.param(page, False, id=f"{page}-tiny") for page in PAGES] + [
+    pytest.param(page, True, id=f"{page}-as-written", marks=pytest.mark.full)
+    for page in PAGES
+    if page != "docs/thinking-models.md"
+]
 
 
 def text_of(page):
@@ -34,28 +48,39 @@ def run_for_real(*command):
     subprocess.run(command, env=os.environ | {"PATH": path}, stdin=subprocess.DEVNULL, check=True)
 
 
-@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.full)], ids=["tiny", "as-written"])
-@pytest.mark.parametrize("page", PAGES)
+def save_stand_ins(page):
+    """Tiny models, in folders with the names of the real models that the page uses."""
+    text = text_of(page)
+    if QWEN3 in text:
+        Path(QWEN3).parent.mkdir()
+        Path(chat_families.save("qwen3", ".")).rename(QWEN3)
+    elif SMOL_VLM in text:
+        tiny_media.save_media_model(Path(SMOL_VLM), "smolvlm")
+    else:
+        tiny.save_text_model(SMOL_LM)
+
+
+@pytest.mark.parametrize(("page", "real"), RUNS)
 def test_commands_and_snippets_run(page, real, tmp_path, monkeypatch):
-    """But for installing, which test_install.py does, and for the command that needs GPUs."""
+    """Except for those that install, which test_install.py covers, and those that need GPUs."""
     shell.enter(tmp_path, monkeypatch)
     run = run_for_real if real else shell.run
     if not real:
-        tiny.save_text_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+        save_stand_ins(page)
     for language, code in shell.blocks(page):
         if language == "python":
             Path("snippet.py").write_text(code)
             run("bash", "-c", "python snippet.py")
         elif language != "bash":
             assert any(text_of(path).startswith(code) for path in Path("examples/quickstart").iterdir())
-        elif code.startswith("torchrun"):
+        elif code.startswith("torchrun --nproc-per-node 8"):
             load_config(code.split()[-1]).check_for("train")
-        elif "pip install" not in code:
+        elif not code.startswith(("pip install", "make demo")):
             run("bash", "-eo", "pipefail", "-c", code)
 
     metrics = {path.parent.name: read_lines(path) for path in Path("out").glob("*/metrics.jsonl")}
     assert {name: lines[-1]["step"] for name, lines in metrics.items()} == PAGES[page]
-    if real:
+    if real and "quickstart" in metrics:
         assert metrics["quickstart"][-1]["eval/reward"] > metrics["quickstart"][0]["eval/reward"] + 0.4
 
 
@@ -96,3 +121,25 @@ def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", text_of(page))
     assert targets
     assert not [target for target in targets if not (shell.ROOT / page).parent.joinpath(target).exists()]
+
+
+def test_every_page_is_in_the_index_and_the_readme():
+    pages = {Path(page).stem for page in MANUAL} - {"index"}
+    in_index = set(re.findall(r"^[a-z-]+$", text_of("docs/index.md"), re.MULTILINE))
+    in_readme = set(re.findall(r"^\| \[.*\]\(docs/(.*)\.md\)", text_of("README.md"), re.MULTILINE))
+    assert pages <= in_index
+    assert pages - in_readme == {"examples", "contributing", "changelog"}  # the README links to their sources
+
+
+@pytest.mark.parametrize("page", MANUAL)
+def test_pages_show_no_directives_as_plain_markdown(page):
+    visible = re.sub(r"<!--.*?-->", "", text_of(page), flags=re.DOTALL)
+    assert not re.findall(r"^(?:```\{|:::).*|\{(?:ref|doc|func|class|py:\w+)\}`", visible, re.MULTILINE)
+
+
+def test_the_built_manual_gets_the_hidden_directives():
+    reveal = runpy.run_path(str(shell.ROOT / "docs/plain_markdown.py"))["reveal_directives"]
+    comment = "<!-- In the built manual, this replaces the paragraph above.\n```{include} a.md\n```\n-->"
+    source = [f"Stays.\n\nSee\na.md.\n\n{comment}\n"]
+    reveal(None, "page", source)
+    assert source == ["Stays.\n\n```{include} a.md\n```\n\n"]

@@ -43,7 +43,7 @@ def environment(request, clone):
     """Its folder, and its installer. Both sources go into one, which saves unpacking torch again."""
     folder = clone / ".venv"
     if request.param == "pip":
-        (install,) = [code for _, code in blocks("README.md") if "pip install" in code]
+        (install,) = [code for _, code in blocks("docs/installation.md") if "pip install" in code]
         run("bash", "-ec", install, cwd=clone)
         yield folder, lambda verb, *words: run(folder / "bin/pip", verb, *["-y"] * (verb == "uninstall"), *words)
     else:

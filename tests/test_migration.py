@@ -70,10 +70,36 @@ def test_the_defaults_named_for_trl_are_its_own():
         assert str(defaults[name]) == value.strip('"'), name
 
 
-def test_the_wrapper_for_verl_passes_what_its_functions_take(llama, tmp_path):
-    calls, names = [], {"compute_score": lambda *arguments: calls.append(arguments) or len(calls)}
-    exec(PAGE.split("```python")[1].split("```")[0], names)
-    row = {"data_source": "sums", "reward_model": {"ground_truth": "5"}, "extra_info": {"index": 3}}
-    row["prompt"] = [{"role": "user", "content": "2 + 3?"}]
-    lightrft_like.train(settings_for(llama, tmp_path, run__max_steps=1), names["reward"], [row])
+@pytest.mark.parametrize("script", ["with_trl.py", "with_lightrft_like.py"])
+def test_the_page_shows_the_scripts_as_they_are(script):
+    assert ("python", (shell.ROOT / "examples/from_trl" / script).read_text()) in shell.blocks("docs/migration.md")
+
+
+VERL_ROW = {
+    "prompt": [{"role": "user", "content": "2 + 3?"}],
+    "data_source": "sums",
+    "reward_model": {"ground_truth": "5"},
+    "extra_info": {"index": 3},
+}
+
+
+def test_a_reward_can_name_the_columns_of_verl(llama, tmp_path):
+    calls = []
+
+    def reward(completions, data_source, answer, extra_info):
+        texts = [reply[-1]["content"] for reply in completions]
+        calls.extend(zip(data_source, texts, answer, extra_info, strict=True))
+        return list(range(len(texts)))
+
+    lightrft_like.train(settings_for(llama, tmp_path, run__max_steps=1), reward, [VERL_ROW])
     assert calls == [("sums", sample["completion"], "5", {"index": 3}) for sample in trajectories(tmp_path)]
+
+
+def test_the_scoring_function_for_verl_runs_unchanged(llama, tmp_path):
+    names = {}
+    exec(shell.blocks("docs/migration.md")[-1][1], names)
+    result = lightrft_like.train(settings_for(llama, tmp_path, run__max_steps=1), names["compute_score"], [VERL_ROW])
+    samples = trajectories(tmp_path)
+    assert [sample["reward"] for sample in samples] == [float("5" in sample["completion"]) for sample in samples]
+    lengths = [len(sample["completion"]) for sample in samples]
+    assert result.metrics[0]["logged/characters"] == pytest.approx(sum(lengths) / len(lengths))
