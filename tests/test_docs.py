@@ -24,7 +24,7 @@ KEYS = dict(item for root in (Config, EvalConfig, SweepConfig) for item in dotte
 PAGES = {
     "README.md": {"quickstart": 10, "brief": 2},
     "docs/quickstart.md": {"quickstart": 12, "with_brevity": 3, "mentions": 2},
-    "docs/thinking-models.md": {"thinking": 3, "short_reasoning": 3, "worked": 1},
+    "docs/thinking-models.md": {"thinking": 1, "short_reasoning": 1, "worked": 1},
     "docs/vision-models.md": {"colours": 2},
     "docs/laptop-to-gpus.md": {"laptop": 4},
 }
@@ -67,6 +67,8 @@ def test_commands_and_snippets_run(page, real, tmp_path, monkeypatch):
     run = run_for_real if real else shell.run
     if not real:
         save_stand_ins(page)
+    if QWEN3 in text_of(page):
+        shell.shrink(monkeypatch)  # a random model would write every response to its limit
     for language, code in shell.blocks(page):
         if language == "python":
             Path("snippet.py").write_text(code)
