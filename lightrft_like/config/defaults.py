@@ -5,29 +5,14 @@ again when more is known, such as the model's context.
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from lightrft_like.config.base import Section
+from lightrft_like.config.commands import TRAINER_CONFIGS, Rates, TrainerConfig, for_command
 from lightrft_like.config.root import Config
 
 AnyConfig = TypeVar("AnyConfig", bound=Config)
 
-
-class Rates(NamedTuple):
-    full: float  # when the weights themselves train
-    lora: float  # an adapter starts at zero and has few parameters, so it needs about ten times the rate
-
-    def __str__(self) -> str:
-        return f"{self.full:g}, or {self.lora:g} with LoRA"
-
-
-LEARNING_RATES = {
-    "train": Rates(full=1e-6, lora=1e-5),
-    "sft": Rates(full=2e-5, lora=2e-4),
-    "dpo": Rates(full=1e-6, lora=1e-5),
-    "reward": Rates(full=2e-5, lora=2e-4),
-    "ilql": Rates(full=5e-5, lora=2e-4),
-}
 CRITIC_RATES = Rates(full=1e-5, lora=1e-4)
 RESPONSE_TOKENS = 1024
 SEVERAL_UPDATES = 4
@@ -42,20 +27,14 @@ _DEPENDENT_KEYS = (
 )
 
 
-def with_defaults(config: AnyConfig, command: str, context: int | None = None) -> AnyConfig:
+def with_defaults(config: Config, command: str, context: int | None = None) -> TrainerConfig:
     """Fill in the keys that the user left open. `context` is the model's, in tokens, once it is known."""
-    if command not in LEARNING_RATES:
-        return config
-    optim: dict[str, Any] = {"learning_rate": _rate(LEARNING_RATES[command], config)}
-    rollout: dict[str, Any] = {}
-    if command == "train":
-        optim["updates_per_step"] = _updates_per_step(config)
-        if config.algorithm.has_critic:
-            optim["critic_learning_rate"] = _rate(CRITIC_RATES, config)
-    if command == "train" or (command == "ilql" and config.rewards):
-        rollout["max_new_tokens"] = response_limit(config, context)
-    sections = {"optim": _filled(config.optim, optim), "rollout": _filled(config.rollout, rollout)}
-    return config.model_construct(set(config.model_fields_set), **(dict(config) | sections))
+    config = for_command(config, command)
+    sections = dict(config)
+    sections["optim"] = _filled(config.optim, _optim_defaults(config))
+    if config.generates:
+        sections["rollout"] = _filled(config.rollout, {"max_new_tokens": response_limit(config, context)})
+    return config.model_construct(set(config.model_fields_set), **sections)
 
 
 def response_limit(config: Config, context: int | None) -> int:
@@ -73,24 +52,52 @@ def keeping_defaults(config: AnyConfig, earlier: Config) -> AnyConfig:
     """For going on with what `earlier` began: its values stand in for the defaults, which a release may change."""
     for key in _DEPENDENT_KEYS:
         section_name, name = key.split(".")
-        section, earlier_section = getattr(config, section_name), getattr(earlier, section_name)
+        section = getattr(config, section_name)
+        earlier_section = getattr(earlier, section_name)
         if name in earlier_section.model_fields_set - section.model_fields_set:
             kept = section.model_copy(update={name: getattr(earlier_section, name)})
             config = config.model_copy(update={section_name: kept})
     return config
 
 
+def outdated_optim_defaults(stored: Config, changed: Config) -> set[str]:
+    """The fields of `optim` that hold a default of `stored`, and whose default is another one in `changed`.
+
+    A stored configuration does not name its command, so a default of any command counts.
+    """
+    outdated = set()
+    for command in TRAINER_CONFIGS:
+        old_defaults = _optim_defaults(for_command(stored, command))
+        new_defaults = _optim_defaults(for_command(changed, command))
+        for name in old_defaults | new_defaults:
+            unused = type(stored.optim).model_fields[name].default  # what is stored for a critic that is not there
+            old_default = old_defaults.get(name, unused)
+            if getattr(stored.optim, name) == old_default and old_default != new_defaults.get(name, unused):
+                outdated.add(name)
+    return outdated
+
+
 def described_defaults(command: str | None = None) -> dict[str, str]:
-    """These defaults in words, by dotted key: for one command's --help, or for all commands."""
-    if command in ("eval", "chat"):
-        return {}
-    rates = "; ".join(f"{name}: {rates}" for name, rates in LEARNING_RATES.items())
+    """These defaults in words, by dotted key: for one trainer's --help, or for all trainers."""
+    if command:
+        rates = str(TRAINER_CONFIGS[command].learning_rates)
+    else:
+        rates = "; ".join(f"{name}: {root.learning_rates}" for name, root in TRAINER_CONFIGS.items())
     return {
-        "optim.learning_rate": str(LEARNING_RATES.get(command or "", rates)),
+        "optim.learning_rate": rates,
         "optim.critic_learning_rate": str(CRITIC_RATES),
         "optim.updates_per_step": f"1, or {SEVERAL_UPDATES} for dapo, {', '.join(_OFF_POLICY_LOSSES)}",
         "rollout.max_new_tokens": f"{RESPONSE_TOKENS}, or less in a small context",
     }
+
+
+def _optim_defaults(config: TrainerConfig) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"learning_rate": _rate(config.learning_rates, config)}
+    if config.is_online:
+        defaults["updates_per_step"] = _updates_per_step(config)
+        if config.algorithm.has_critic:
+            defaults["critic_learning_rate"] = _rate(CRITIC_RATES, config)
+    return defaults
 
 
 def _rate(rates: Rates, config: Config) -> float:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,8 @@ from lightrft_like.config.loading import ConfigLike, dotted_fields, load, load_c
 from lightrft_like.config.rollout import RolloutConfig
 from lightrft_like.config.root import Config
 from lightrft_like.config.run import RunConfig
+from lightrft_like.config.commands import CommandConfig
+from lightrft_like.config.run_folders import model_folder, run_of
 from lightrft_like.errors import UserError
 
 
@@ -45,32 +46,113 @@ class Output(RunConfig):
     output_dir: str = "out"
     """Each evaluation gets a new folder under eval/ here. Default with a run's config.yaml: that run's folder."""
     seed: NonNegativeInt = 0
-    """Of the samples, and of the order of shuffled options."""
+    """The seed of the samples, and of the order of shuffled options."""
 
 
-class EvalConfig(Config):
-    run: Output = Output()
-    rollout: Sampling = Sampling()
-    eval: EvalOptions = EvalOptions()
-
-
-_CHAT = (
-    *(f"model.{name}" for name in ("path", "processor_kwargs", "chat_template", "precision", "attention", "adapter")),
-    *("model.load_in_4bit", "model.trust_remote_code", "data.system_prompt", "data.chat_template", "data.media."),
-    *(f"rollout.{name}" for name in ("max_new_tokens", "temperature", "eval_temperature", "top_k", "top_p", "stop")),
-    *("rollout.cache_gb", "rollout.memory_fraction", "run.seed"),
+_CHAT_SETTINGS = (
+    "model.path",
+    "model.processor_kwargs",
+    "model.chat_template",
+    "model.precision",
+    "model.attention",
+    "model.adapter",
+    "model.load_in_4bit",
+    "model.trust_remote_code",
+    "data.system_prompt",
+    "data.chat_template",
+    "data.chat_template_kwargs",
+    "data.media.",
+    "rollout.max_new_tokens",
+    "rollout.temperature",
+    "rollout.eval_temperature",
+    "rollout.top_k",
+    "rollout.top_p",
+    "rollout.stop",
+    "rollout.cache_gb",
+    "rollout.memory_fraction",
+    "run.seed",
 )
-_EVAL = (
-    *(f"data.{name}" for name in ("eval", "columns", "max_", "drop_invalid", "judge", "instruction")),
-    *(f"rollout.{name}" for name in ("engine", "tensor_parallel", "group_size", "tools", "environment", "max_turn")),
-    *("rollout.timeout_seconds", "strategy.max_tokens_per_batch", "strategy.timeout_minutes"),
-    *("rewards", "run.output_dir", "eval.", *_CHAT),
-)
-USED_BY = {"eval": _EVAL, "chat": _CHAT}
-_OF_TRAINING = ("rollout.group_size", "rollout.temperature", "data.max_eval_rows")  # they mean something else there
-_IN_RESULT = ("model.adapter", "model.chat_template", "model.load_in_4bit")
-_PROMPTING = {"system_prompt", "chat_template", "media"}
+# These mean something else in training, so they are not taken over from a training configuration.
+_TRAINING_ONLY = ("rollout.group_size", "rollout.temperature", "data.max_eval_rows")
+# These describe the model that training starts from. Its result has them built in.
+_BASE_MODEL_ONLY = ("model.adapter", "model.chat_template", "model.load_in_4bit")
+_PROMPT_SETTINGS = {"system_prompt", "chat_template", "media"}
 _TRAINING_SECTIONS = {"algorithm", "optim", "reward_model", "dpo", "ilql"}
+
+
+class EvalConfig(CommandConfig):
+    command = "eval"
+    summary = "accuracy, pass@k and majority vote; pair accuracy of a reward model"
+    settings = (
+        *_CHAT_SETTINGS,
+        "eval.",
+        "rewards",
+        "data.eval",
+        "data.columns",
+        "data.max_prompt_tokens",
+        "data.max_eval_rows",
+        "data.drop_invalid",
+        "data.judge",
+        "data.instruction",
+        "rollout.engine",
+        "rollout.engine_options",
+        "rollout.tensor_parallel",
+        "rollout.group_size",
+        "rollout.tools",
+        "rollout.environment",
+        "rollout.max_turns",
+        "rollout.max_turn_tokens",
+        "rollout.timeout_seconds",
+        "strategy.max_tokens_per_batch",
+        "strategy.timeout_minutes",
+        "run.output_dir",
+    )
+
+    run: Output = Output()
+    """Where the results go, and the seed."""
+    rollout: Sampling = Sampling()
+    """The engine, and how responses are sampled."""
+    eval: EvalOptions = EvalOptions()
+    """How questions are asked, and what counts as right."""
+
+    @classmethod
+    def inherited_settings(cls, trained: Config, run: Path | None) -> dict[str, Any]:
+        """What it takes over from a training configuration, by dotted key. `run` has stored that one, if any has."""
+        settings = cls.used_settings(trained.dump_with_secrets(exclude_defaults=True))
+        limit_given = "max_new_tokens" in trained.rollout.model_fields_set
+        if limit_given and (trained.rewards or trained.rollout.environment):  # even if it is the field's default
+            settings["rollout.max_new_tokens"] = trained.rollout.max_new_tokens
+        if run and cls.uses("run.output_dir"):
+            settings["run.output_dir"] = str(run)
+        return settings
+
+    @classmethod
+    def used_settings(cls, tree: Mapping[str, Any]) -> dict[str, Any]:
+        """Those in the tree that the command uses, by their dotted keys."""
+        settings = {}
+        for key, _ in dotted_fields(cls):
+            *parents, name = key.split(".")
+            section = tree
+            for parent in parents:
+                section = section.get(parent, {})
+            if name in section and cls.uses(key):
+                settings[key] = section[name]
+        return settings
+
+
+class ChatConfig(EvalConfig):
+    command = "chat"
+    summary = "talk to a model or to a run's result"
+    settings = _CHAT_SETTINGS
+
+    @classmethod
+    def inherited_settings(cls, trained: Config, run: Path | None) -> dict[str, Any]:
+        settings = super().inherited_settings(trained, run)
+        settings.pop("rollout.max_new_tokens", None)  # a conversation is not bound by the task's limit
+        return settings
+
+
+INFERENCE_CONFIGS: dict[str, type[EvalConfig]] = {root.command: root for root in (EvalConfig, ChatConfig)}
 
 
 @dataclass(frozen=True)
@@ -80,58 +162,66 @@ class Inference:
     warnings: list[str]
 
 
-def run_of(path: str | os.PathLike[str]) -> Path | None:
-    """The run whose folder, result or config.yaml this is."""
-    given = Path(path).expanduser()
-    inside = given.name == "config.yaml" or (given / "config.json").is_file()
-    run = Path(os.path.normpath(given / "..")) if inside else given
-    return run if all((run / name).is_file() for name in ("config.yaml", "metrics.jsonl")) else None
-
-
 def load_inference(command: str, source: ConfigLike, overrides: Mapping[str, Any] | None = None) -> Inference:
     """Of a training configuration it keeps what the command uses. Any other setting without effect is refused."""
-    flags, warnings = dict(overrides or {}), list[str]()
+    root = INFERENCE_CONFIGS[command]
+    flags = dict(overrides or {})
+    warnings: list[str] = []
     tree = source.dump_with_secrets(exclude_unset=True) if isinstance(source, Config) else read_tree(source)
-    stored = run_of(source) if isinstance(source, str | os.PathLike) else None
-    trained = None
-    if _TRAINING_SECTIONS & tree.keys() or (isinstance(tree.get("data"), dict) and tree["data"].get("train")):
-        named = isinstance(tree.get("model"), dict) and "path" in tree["model"]
-        trained = load_config(source, {} if named else {k: v for k, v in flags.items() if k == "model.path"})
+    trained = _training_config(source, tree, flags)
+    if trained:
+        stored_in = run_of(source) if isinstance(source, str | os.PathLike) else None
         if "model.path" not in flags:
-            flags["model.path"] = _meant(trained, stored, warnings)
-        inherited = _inherited(command, trained, flags["model.path"] != trained.model.path)
-        source, flags = (
-            {},
-            inherited | ({"run.output_dir": str(stored)} if stored and command == "eval" else {}) | flags,
-        )
-    given = load(EvalConfig, tree if isinstance(source, Config) else source, flags)
-    config = given.model_copy(update={"model": given.model.model_copy(update={"path": _weights(given.model.path)})})
-    config.refuse_changed(unused_by(command), f"in `{command}`")
-    if run := run_of(config.model.path):
-        written = Path(config.model.path).expanduser().stat().st_mtime
-        if any(checkpoint.stat().st_mtime > written for checkpoint in run.glob("checkpoints/step-*")):
-            warnings.append(f"'{run}' has a checkpoint that is newer than this model; `lightrft-like export` gives it.")
-        if not trained:
-            config = config.model_copy(update={"data": prompted_as_trained(config.data, run)})
-    return Inference(config.model_copy(update={"rollout": _sampling(config, trained)}), trained is not None, warnings)
+            flags["model.path"] = _intended_model(trained, stored_in, warnings)
+        config = load(root, {}, _inherited(root, trained, stored_in, flags["model.path"]) | flags)
+    else:
+        config = load(root, tree if isinstance(source, Config) else source, flags)
+    path = model_folder(config.model.path, "model.path")
+    config = config.model_copy(update={"model": config.model.model_copy(update={"path": path})})
+    config.refuse_other_commands_settings()
+
+    run = run_of(path)
+    if run and _has_newer_checkpoint(run, path):
+        warnings.append(f"'{run}' has a checkpoint that is newer than this model; `lightrft-like export` gives it.")
+    if run and not trained:
+        config = config.model_copy(update={"data": prompted_as_trained(config.data, run)})
+    config = config.model_copy(update={"rollout": _with_temperature(config.rollout, trained)})
+    return Inference(config, trained is not None, warnings)
 
 
 def prompted_as_trained(data: DataConfig, run: Path) -> DataConfig:
     """A run's result gets its prompts as that run made them, unless `data` says otherwise."""
     stored = load_config(run / "config.yaml").data
-    changed = stored.model_dump(include=_PROMPTING, exclude_defaults=True)
+    changed = stored.model_dump(include=_PROMPT_SETTINGS, exclude_defaults=True)
     return data.model_copy(update={name: getattr(stored, name) for name in changed.keys() - data.model_fields_set})
 
 
-def unused_by(command: str) -> tuple[str, ...]:
-    return tuple(key for key, _ in dotted_fields(EvalConfig) if not key.startswith(USED_BY[command]))
+def used_settings(command: str, tree: Mapping[str, Any]) -> dict[str, Any]:  # ALIAS
+    return INFERENCE_CONFIGS[command].used_settings(tree)
 
 
-def _meant(trained: Config, stored: Path | None, warnings: list[str]) -> str:
+def _training_config(source: ConfigLike, tree: Mapping[str, Any], flags: Mapping[str, Any]) -> Config | None:
+    """The source as a configuration for training, if it was written as one."""
+    has_training_data = isinstance(tree.get("data"), dict) and tree["data"].get("train")
+    if not (has_training_data or _TRAINING_SECTIONS & tree.keys()):
+        return None
+    names_model = isinstance(tree.get("model"), dict) and "path" in tree["model"]
+    if names_model or "model.path" not in flags:
+        return load_config(source)
+    return load_config(source, {"model.path": flags["model.path"]})
+
+
+def _has_newer_checkpoint(run: Path, model_path: str) -> bool:
+    exported_at = Path(model_path).expanduser().stat().st_mtime
+    return any(checkpoint.stat().st_mtime > exported_at for checkpoint in run.glob("checkpoints/step-*"))
+
+
+def _intended_model(trained: Config, stored_in: Path | None, warnings: list[str]) -> str:
     """A training configuration names the model that it starts from, which is seldom the one in question."""
-    if stored:
-        return str(stored)
-    start, folder = trained.model.path, trained.run.output_dir
+    if stored_in:
+        return str(stored_in)
+    start = trained.model.path
+    folder = trained.run.output_dir
     if run_of(folder):
         raise UserError(
             f"model.path: say which model you mean: '--model.path {folder}' for the result of this configuration, "
@@ -141,40 +231,17 @@ def _meant(trained: Config, stored: Path | None, warnings: list[str]) -> str:
     return start
 
 
-def _weights(path: str) -> str:
-    """A run's folder stands for its result."""
-    folder = Path(path).expanduser()
-    if run_of(folder) != folder:
-        return path
-    if not (folder / "model").is_dir():
-        raise UserError(f"model.path: the run '{path}' has no result yet; `lightrft-like export` gives its checkpoint")
-    return str(folder / "model")
+def _inherited(root: type[EvalConfig], trained: Config, stored_in: Path | None, model_path: str) -> dict[str, Any]:
+    left_out = set(_TRAINING_ONLY)
+    if model_path != trained.model.path:
+        left_out.update(_BASE_MODEL_ONLY)
+    if not trained.model.adapter:
+        left_out.add("model.load_in_4bit")  # it serves only beside an adapter
+    return {key: value for key, value in root.inherited_settings(trained, stored_in).items() if key not in left_out}
 
 
-def _inherited(command: str, trained: Config, other_model: bool) -> dict[str, Any]:
-    changed = trained.dump_with_secrets(exclude_defaults=True)
-    limit_given = "max_new_tokens" in trained.rollout.model_fields_set
-    if command == "eval" and limit_given and (trained.rewards or trained.rollout.environment):
-        changed.setdefault("rollout", {})["max_new_tokens"] = trained.rollout.max_new_tokens
-    left = (*_OF_TRAINING, *_IN_RESULT * other_model, *("rollout.max_new_tokens",) * (command == "chat"))
-    left += ("model.load_in_4bit",) * (not trained.model.adapter)  # it serves only beside an adapter
-    return {key: value for key, value in used_settings(command, changed).items() if key not in left}
-
-
-def used_settings(command: str, tree: Mapping[str, Any]) -> dict[str, Any]:
-    """Those in the tree that the command uses, by their dotted keys."""
-    values = {}
-    for key, _ in dotted_fields(EvalConfig):
-        *sections, name = key.split(".")
-        owner = reduce(lambda parent, child: parent.get(child, {}), sections, tree)
-        if name in owner and key.startswith(USED_BY[command]):
-            values[key] = owner[name]
-    return values
-
-
-def _sampling(config: EvalConfig, trained: Config | None) -> Sampling:
-    """Afterwards `eval_temperature` is the one in force."""
-    rollout = config.rollout
+def _with_temperature(rollout: Sampling, trained: Config | None) -> Sampling:
+    """Sets both `temperature` and `eval_temperature` to the one that is in force."""
     if "temperature" in rollout.model_fields_set:
         temperature = rollout.temperature
         if not trained and rollout.eval_temperature not in (0, temperature):

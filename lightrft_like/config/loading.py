@@ -1,5 +1,6 @@
 """YAML files, dicts and dotted overrides -> Config."""
 
+import copy
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,6 +12,8 @@ from pydantic.fields import FieldInfo
 from lightrft_like.config import escapes
 from lightrft_like.config.algorithm import PRESETS, AlgorithmConfig
 from lightrft_like.config.base import Section
+from lightrft_like.config.defaults import outdated_optim_defaults
+from lightrft_like.config.run_folders import GIVEN_KEYS_COMMENT
 from lightrft_like.config.parsing import MAX_CHARACTERS, parse_yaml, plain
 from lightrft_like.config.root import Config
 from lightrft_like.config.secrets import hidden
@@ -18,31 +21,91 @@ from lightrft_like.errors import UserError, suggestion
 
 Root = TypeVar("Root", bound=Section)
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
+# Every release stores these keys, and nobody writes them all by hand. So they tell a section that is spelled out.
+_STORED_ALGORITHM_KEYS = {"name", "advantage", "loss", "clip", "std_epsilon", "quantiles", "kl_horizon", "gamma"}
+_STORED_OPTIM_KEYS = {"learning_rate", "critic_learning_rate", "updates_per_step", "aux_loss_coef", "ema_decay"}
 
 
 def load_config(source: ConfigLike, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Read and validate a configuration.
+
+    Args:
+        source: The path of a YAML file, a dict of sections, or a `Config`.
+        overrides: Values by dotted key, such as `{"optim.learning_rate": 2e-6}`. They win over those in `source`.
+
+    Returns:
+        A `Config`, which every function that trains or evaluates takes.
+
+    Raises:
+        UserError: A key is unknown, or a value is not allowed. The message names the key.
+    """
     return load(Config, source, overrides)
 
 
 def load(root: type[Root], source: ConfigLike, overrides: Mapping[str, Any] | None = None) -> Root:
-    tree, origin = read_tree(source), f"{source}: " if isinstance(source, str | os.PathLike) else ""
-    if "algorithm.name" in (overrides or {}) and isinstance(old := tree.get("algorithm"), dict):
-        # A stored configuration spells its preset out, and those fields would override the new preset's.
-        preset = {**AlgorithmConfig().model_dump(), **PRESETS.get(str(old.get("name")), {})}
-        if old.keys() >= preset.keys():
-            tree["algorithm"] = {key: value for key, value in old.items() if preset.get(key) != value}
-    for key, value in (overrides or {}).items():
+    origin = f"{source}: " if isinstance(source, str | os.PathLike) else ""
+    original = read_tree(source)
+    tree = copy.deepcopy(original)
+    overrides = overrides or {}
+    if "algorithm.name" in overrides:
+        _drop_preset_values(tree)
+    for key, value in overrides.items():
         _assign(tree, key, plain(value, key))
         _refuse_lost_backslashes(value, key, "")
-    if not _is_stored(source):  # a run's own record must open, whatever it was trained with
+    if not _is_in_run_folder(source):  # a run's own record must open, whatever it was trained with
         _refuse_lost_backslashes(tree, "", origin)
+    config = _validated(root, tree, origin)
+    if overrides and isinstance(config, Config) and _spells_out_optim(original):
+        chosen_keys = {*overrides, *_recorded_given_keys(source)}
+        for name in _outdated_defaults(original, config):
+            if not chosen_keys & {"optim", f"optim.{name}"}:
+                del tree["optim"][name]
+        return _validated(root, tree, origin)
+    return config
+
+
+def _validated(root: type[Root], tree: Mapping[str, Any], origin: str) -> Root:
     try:
         return root.model_validate({key: value for key, value in tree.items() if value is not None})
     except ValidationError as error:
         raise UserError("\n".join(origin + _explain(root, problem) for problem in error.errors())) from None
 
 
+def _drop_preset_values(tree: dict[str, Any]) -> None:
+    """A stored configuration spells its preset out, and those values would win over a new preset's."""
+    section = tree.get("algorithm")
+    if not isinstance(section, dict):
+        return
+    preset = AlgorithmConfig().model_dump(mode="json") | PRESETS.get(str(section.get("name")), {})
+    if section.keys() >= _STORED_ALGORITHM_KEYS:
+        tree["algorithm"] = {key: value for key, value in section.items() if preset.get(key) != value}
+
+
+def _spells_out_optim(tree: Mapping[str, Any]) -> bool:
+    section = tree.get("optim")
+    return isinstance(section, dict) and section.keys() >= _STORED_OPTIM_KEYS
+
+
+def _outdated_defaults(stored_tree: Mapping[str, Any], changed: Config) -> set[str]:
+    """A stored configuration also spells out defaults that follow from settings which an override may have changed."""
+    try:
+        stored = _validated(Config, stored_tree, "")
+    except UserError:  # it needs its overrides to be valid, so no run has stored it
+        return set()
+    return outdated_optim_defaults(stored, changed)
+
+
+def _recorded_given_keys(source: ConfigLike) -> list[str]:
+    """The keys that a run's user set, as a comment in its config.yaml lists them. The first release wrote none."""
+    if isinstance(source, str | os.PathLike) and Path(source).is_file():
+        for line in Path(source).read_text(encoding="utf-8", errors="replace").splitlines():
+            if line.startswith(GIVEN_KEYS_COMMENT):
+                return line.removeprefix(GIVEN_KEYS_COMMENT).split(", ")
+    return []
+
+
 def read_tree(source: ConfigLike) -> dict[str, Any]:
+    """The settings as plain dicts and lists, not yet validated."""
     if isinstance(source, Config):
         # Keys that the user left open stay open, for config/defaults.py.
         tree = source.dump_with_secrets(exclude_unset=True)
@@ -52,6 +115,7 @@ def read_tree(source: ConfigLike) -> dict[str, Any]:
 
 
 def dotted_fields(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Each setting, with its dotted key."""
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
             yield from dotted_fields(field.annotation, f"{prefix}{name}.")
@@ -70,7 +134,7 @@ def _read(path: Path) -> dict[str, Any]:
     return tree
 
 
-def _is_stored(source: ConfigLike) -> bool:
+def _is_in_run_folder(source: ConfigLike) -> bool:
     if not isinstance(source, str | os.PathLike):
         return False
     path = Path(source)
@@ -90,19 +154,28 @@ def _refuse_lost_backslashes(value: Any, key: str, origin: str) -> None:
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     *parents, leaf = key.split(".")
-    if parents[:1] == ["rewards"] and len(parents) > 1 and isinstance(entries := tree.get("rewards"), list):
-        if not (parents[1].isdecimal() and (index := int(parents[1])) < len(entries)):
-            raise UserError(f"{key}: there are {len(entries)} rewards, counted from 0")
-        entries[index] = tree = {"name": entries[index]} if isinstance(entries[index], str) else entries[index]
+    section = tree
+    if len(parents) > 1 and parents[0] == "rewards" and isinstance(tree.get("rewards"), list):
+        section = _reward_entry(tree["rewards"], parents[1], key)
         parents = parents[2:]
     for parent in parents:
-        child = tree.get(parent) or {}
-        if parent == "algorithm" and isinstance(child, str):
+        child = section.get(parent) or {}
+        if parent == "algorithm" and isinstance(child, str):  # short for {name: ...}
             child = {"name": child}
         if not isinstance(child, dict):
             raise UserError(f"{key}: '{parent}' is not a section")
-        tree[parent] = tree = child
-    tree[leaf] = value
+        section[parent] = child
+        section = child
+    section[leaf] = value
+
+
+def _reward_entry(entries: list[Any], number: str, key: str) -> dict[str, Any]:
+    if not number.isdecimal() or int(number) >= len(entries):
+        raise UserError(f"{key}: there are {len(entries)} rewards, counted from 0")
+    index = int(number)
+    if isinstance(entries[index], str):  # short for {name: ...}
+        entries[index] = {"name": entries[index]}
+    return entries[index]
 
 
 def _explain(root: type[Section], problem: Mapping[str, Any]) -> str:

@@ -114,7 +114,9 @@ class ServeConfig(Section):
     rewards: Rewards = ()
     """Summed, as in `train`."""
     server: ServerConfig = ServerConfig()
+    """Where it listens, and how it batches requests."""
     media: MediaConfig = MediaConfig()
+    """Limits on the media in a request."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

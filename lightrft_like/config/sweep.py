@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from lightrft_like.config.base import Section
+from lightrft_like.config.commands import TRAINER_CONFIGS, TrainerName
 from lightrft_like.config.loading import dotted_fields
 from lightrft_like.config.root import Config
 from lightrft_like.config.secrets import hidden
@@ -27,7 +28,7 @@ class Range(Section):
 class SweepSection(Section):
     space: dict[str, list[Any] | Range] = Field(min_length=1)
     """Dotted keys, each with a list of values or a range, {low, high, log, step}. Whole bounds give whole numbers."""
-    command: Literal["train", "sft", "dpo", "reward", "ilql"] = "train"
+    command: TrainerName = "train"
     """What each trial runs."""
     search: Literal["grid", "random", "bayes"] = "bayes"
     """`grid` needs lists; `bayes` is Optuna's TPE."""
@@ -44,7 +45,7 @@ class SweepSection(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if "reward" in self.metric and self.command in ("sft", "dpo", "reward"):
+        if "reward" in self.metric and not TRAINER_CONFIGS[self.command].uses("rewards"):
             raise ValueError(f"metric: `{self.command}` logs no '{self.metric}'; take eval/loss with the goal min")
         known = dict(dotted_fields())
         for key, values in self.space.items():
@@ -52,14 +53,21 @@ class SweepSection(Section):
                 raise ValueError(f"space: '{key}' is no setting that can be searched.{suggestion(key, known)}")
             if values == [] or (self.search == "grid" and isinstance(values, Range)):
                 raise ValueError(f"space.{key}: give a list of values")
-            if isinstance(values, list) and len({repr(hidden(v, key)) for v in values}) < len(set(map(repr, values))):
+            if isinstance(values, list) and _differ_only_in_secrets(key, values):
                 raise ValueError(f"space.{key}: two values differ only in a secret, which a sweep does not store")
         return self
 
 
+def _differ_only_in_secrets(key: str, values: list[Any]) -> bool:
+    real = {repr(value) for value in values}
+    masked = {repr(hidden(value, key)) for value in values}
+    return len(masked) < len(real)
+
+
 class SweepConfig(Config):
     sweep: SweepSection
-    _algorithm: Any = None
+    """What is searched, and how trials are compared."""
+    _algorithm: Any = None  # the section as it was given, before its preset filled it in
 
     @model_validator(mode="wrap")
     @classmethod

@@ -1,73 +1,56 @@
 """What every trainer is built from, and the interface that the loop drives."""
 
-import time
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
+from torch import nn
 
-from lightrft_like.config import Config
+from lightrft_like.config.commands import TrainerConfig
 from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.feed import Feed
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Example
 from lightrft_like.data.validation import Survey
-from lightrft_like.distributed import World, watchdog
-from lightrft_like.errors import TrainingError
+from lightrft_like.distributed import World
+from lightrft_like.distributed.phases import PhaseTimer
 from lightrft_like.models.loading import ModelLoader
-from lightrft_like.runs.folder import Record
+from lightrft_like.runs.files import Record
 from lightrft_like.strategies import InitialWeights, Learner, MovingAverage, Runner, Strategy
 
-_SMALLER_PASS = (
-    "lower strategy.max_tokens_per_batch, set model.gradient_checkpointing, or shard with strategy.name fsdp"
-)
-_SMALLER_ENGINE = "lower rollout.memory_fraction, rollout.cache_gb or strategy.max_tokens_per_batch"
-_REMEDIES = {
-    "load": "shard with strategy.name fsdp, use more ranks, or set strategy.offload or model.lora_rank",
-    "data": "lower the media limits in data.media or model.processor_kwargs",
-    "sample": _SMALLER_ENGINE,
-    "eval": _SMALLER_ENGINE,
-    "reward": "have the reward function work in smaller batches",
-}
+if TYPE_CHECKING:
+    from lightrft_like.experience.maker import ExperienceMaker
 
 
-@dataclass
+@dataclass  # ALIAS: frozen
 class Job:
-    command: str
-    config: Config
+    """What exists before any weights are loaded. A trainer hands each of its parts only what that part needs."""
+
+    config: TrainerConfig
     world: World
     strategy: Strategy
+    timer: PhaseTimer
     pretrained: Pretrained
     train: Dataset
     eval: Dataset
     mixed: Dataset
-    last_step: int = 0
-    seconds: dict[str, float] = field(default_factory=dict)  # of the current step's phases
+    last_step: int = 0  # ALIAS
 
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            with watchdog.activity("phase", f"the {name} phase"):
-                yield
-        except (MemoryError, RuntimeError) as error:
-            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-                raise TrainingError(
-                    f"out of memory in the {name} phase; {_REMEDIES.get(name, _SMALLER_PASS)}"
-                ) from error
-            raise
-        if self.world.device.type == "cuda":
-            torch.cuda.synchronize()
-        self.seconds[f"{name}_seconds"] = self.seconds.get(f"{name}_seconds", 0.0) + time.perf_counter() - start
+    command = property(lambda self: self.config.command)  # ALIAS
+    phase = property(lambda self: self.timer.phase)  # ALIAS
+    seconds = property(lambda self: self.timer.seconds, lambda self, _: self.timer.reset())  # ALIAS
 
 
 class Trainer(ABC):
+    """The loop calls `check_row` and `check_data`, `plan_steps` and `load`, and then `step` again and again."""
+
     rows_per_step: int
-    learners: dict[str, Learner]  # "actor" is the result
+    learners: dict[str, Learner]  # the models that train; "actor" is the result
+    experience_maker: "ExperienceMaker | None" = None  # if the trainer generates
+    last_step = property(lambda self: self.job.last_step, lambda self, n: setattr(self.job, "last_step", n))  # ALIAS
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -75,39 +58,44 @@ class Trainer(ABC):
         self.averages: dict[str, MovingAverage] = {}  # a checkpoint holds these and the learners
 
     def check_row(self, role: str, example: Example) -> None:  # noqa: B027 - optional
-        """Raise RowError if this trainer cannot use the row."""
+        """Raise RowError if this trainer cannot use the row. `role` is train, eval or mixed."""
 
     def check_data(self, role: str, survey: Survey) -> None:  # noqa: B027 - optional
         """Raise UserError if this trainer cannot use the data as a whole."""
 
-    @abstractmethod
+    def plan_steps(self, rows_in_one_pass: int) -> None:
+        self.last_step = self.job.config.run.max_steps or math.ceil(rows_in_one_pass / self.rows_per_step)
+
     def load(self, models: ModelLoader) -> None:
-        """Load the models, now that the input has passed."""
+        """Load the models, now that the input has passed its checks."""
+        self.learners = {"actor": self.job.strategy.learner(self.load_actor(models), self.job.config.optim)}
+
+    def load_actor(self, models: ModelLoader) -> nn.Module:
+        """The model that becomes the result, before the strategy shards it."""
+        return models.actor(self.job.strategy.dtype)
 
     def load_reference(self, models: ModelLoader) -> Runner:
-        job = self.job
-        return (
-            InitialWeights(self.learners["actor"])
-            if job.config.model.trains_part
-            else job.strategy.frozen(models.actor())
-        )
+        if self.job.config.model.trains_part:  # most weights are still the first ones, so no second copy is needed
+            return InitialWeights(self.learners["actor"])
+        return self.job.strategy.frozen(models.actor())
 
     def experience(self) -> Any:  # noqa: B027 - optional
         """What a resume needs beside `state`, as JSON. Only a step that is sure to finish may change it."""
 
     def restore(self, checkpoint: Path) -> None:  # noqa: B027 - optional
-        """Take up the `experience` of a checkpoint."""
+        """Read back the `experience` of a checkpoint."""
 
     def close(self) -> None:  # noqa: B027 - optional
-        """End whatever `load` started."""
+        """Stop the engines and threads that the trainer has started."""
 
     @abstractmethod
     def step(self, step: int, feed: Feed) -> tuple[Record, list[Record]]:
         """Train on rows from the feed. Returns the step's metrics, and this rank's trajectories."""
 
     @abstractmethod
-    def evaluate(self, step: int, rows: Sequence[int]) -> Record: ...
+    def evaluate(self, step: int, rows: Sequence[int]) -> Record:
+        """The metrics on these rows of the held-out data, each named eval/..."""
 
     @abstractmethod
     def score(self, evaluation: Record) -> float | None:
-        """Higher is better."""
+        """The number by which the best checkpoint is chosen. Higher is better."""

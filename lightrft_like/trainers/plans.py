@@ -1,30 +1,25 @@
-"""Which trainer a command gets, and with what functions. Nothing here imports torch, so mistakes show at once."""
+"""A checked configuration, with the user's functions imported. Nothing here imports torch, so mistakes show at once."""
 
-import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightrft_like.config import Config
+from lightrft_like.config import Config, DataConfig, RolloutConfig
+from lightrft_like.config.commands import TrainerConfig
 from lightrft_like.config.defaults import with_defaults
 from lightrft_like.config.importing import import_function
+from lightrft_like.config.inference import EvalConfig
 from lightrft_like.config.resuming import given_keys, with_earlier_defaults
+from lightrft_like.config.run_folders import model_folder, refuse_own_result
 from lightrft_like.data.files.names import check_name
 from lightrft_like.errors import UserError
 from lightrft_like.rewards.loading import Reward, RewardLike, resolve
 from lightrft_like.runs.state import earlier_run
 
 if TYPE_CHECKING:
-    from lightrft_like.trainers.job import Job, Trainer
+    from lightrft_like.trainers.base_model import ModelInMemory
 
-TRAINERS = {
-    "train": "ppo:OnlineTrainer",
-    "sft": "sft:SupervisedTrainer",
-    "dpo": "pairs:DpoTrainer",
-    "reward": "pairs:RewardTrainer",
-    "ilql": "ilql:IlqlTrainer",
-}
 Rewards = RewardLike | Sequence[RewardLike] | None
 Tools = Sequence[Callable[..., Any]] | None
 Environment = Callable[[], Any] | None
@@ -33,61 +28,108 @@ Callback = Callable[[dict[str, Any]], Any]
 
 @dataclass(frozen=True)
 class Plan:
-    command: str
-    config: Config
+    config: TrainerConfig
     rewards: Sequence[Reward]
     tools: Sequence[Callable[..., Any]]
     environment: Environment
+    callbacks: Sequence[Callback]
     given_keys: frozenset[str]  # the settings that the user chose when the run began
-    callbacks: Sequence[Callback] = ()
+    model_in_memory: "ModelInMemory | None" = None  # to be saved at config.model.path
 
-    def trainer(self, job: "Job") -> "Trainer":
-        arguments = {"train": (self.rewards, self.tools, self.environment), "ilql": (self.rewards,)}
-        kind = pkgutil.resolve_name(f"lightrft_like.trainers.{TRAINERS[self.command]}")
-        return kind(job, *arguments.get(self.command, ()))
+    command = property(lambda self: self.config.command)  # ALIAS
+
+    def trainer(self, job: Any) -> Any:  # ALIAS
+        from lightrft_like.trainers.setup import make_trainer
+
+        return make_trainer(self, job)
 
 
-def likely_command(config: Config) -> str:
-    """The trainer that a configuration was written for, as far as its settings tell."""
-    defaults = Config(model=config.model)
-    changed = {name for name, section in config if section != getattr(defaults, name)}
-    signs = {"ilql": {"ilql"}, "dpo": {"dpo"}, "reward": {"reward_model"}, "train": {"rewards", "rollout", "algorithm"}}
-    plain = "reward" if config.data.instruction and not config.data.judge else "sft"
-    return next((command for command, sections in signs.items() if sections & changed), plain)
+@dataclass(frozen=True)
+class EvalPlan:
+    config: EvalConfig
+    rewards: Sequence[Reward]
+    tools: Sequence[Callable[..., Any]]
+    environment: Environment
 
 
 def make_plan(
     command: str,
     config: Config,
-    given: Sequence[str] = (),
+    roles_in_memory: Collection[str] = (),
     rewards: Rewards = None,
     tools: Tools = None,
     environment: Environment = None,
     callbacks: Sequence[Callback] = (),
 ) -> Plan:
-    """`given` are the roles whose rows come from Python; the other arguments replace the configuration's."""
-    chosen = given_keys(config)
-    earlier = earlier_run(Path(config.run.output_dir).expanduser()) if command in TRAINERS else None
+    """`roles_in_memory` says which of "train" and "eval" come from Python. Functions replace the configuration's."""
+    config = _with_model_folders(config)
+    user_keys = given_keys(config)
+    earlier = earlier_run(Path(config.run.output_dir).expanduser())
     if earlier and earlier.command not in (None, command):
         earlier = None  # the folder is refused when the job starts
     if earlier:
-        chosen = earlier.given
+        user_keys = earlier.given
         config = with_earlier_defaults(config, command, earlier.config, earlier.given)
     config = with_defaults(config, command)
-    if rewards is None and command in TRAINERS:  # before the rewards are made, as a model's would import torch
-        config.check_for(command, "eval" in given, resuming=earlier is not None)
-    role = "eval" if command == "eval" else "train"
-    if role not in given and not getattr(config.data, role):
-        raise UserError(f"data.{role} is required")
+
+    eval_given = "eval" in roles_in_memory
+    if rewards is None:  # check before the rewards are made, since a reward model would import torch
+        config.check(eval_given, resuming=earlier is not None)
+    _check_sources(config.data, "train", roles_in_memory)
+    tools, environment = _episode_functions(config.rollout, tools, environment)
+    all_callbacks = _callbacks(config.run.callbacks, callbacks)
+    needs_rewards = config.is_online and environment is None
+    resolved = resolve(config.rewards if rewards is None else rewards, needs_rewards)
+    config = config.model_copy(update={"rewards": tuple(reward.config for reward in resolved)})
+    if rewards is not None:
+        config.check(eval_given, resuming=earlier is not None)
+    for index, reward in enumerate(config.rewards):
+        if reward.path:
+            refuse_own_result(reward.path, f"rewards.{index}.path", config.run.output_dir)
+    return Plan(config, resolved, tools, environment, all_callbacks, user_keys)
+
+
+def make_eval_plan(
+    config: EvalConfig, roles_in_memory: Collection[str], rewards: Rewards, tools: Tools, environment: Environment
+) -> EvalPlan:
+    _check_sources(config.data, "eval", roles_in_memory)
+    tools, environment = _episode_functions(config.rollout, tools, environment)
+    resolved = resolve(config.rewards if rewards is None else rewards, required=False)
+    config = config.model_copy(update={"rewards": tuple(reward.config for reward in resolved)})
+    return EvalPlan(config, resolved, tools, environment)
+
+
+def _with_model_folders(config: Config) -> Config:
+    """A run's folder becomes its model/, so that the stored configuration names the weights themselves."""
+    folders = {}
+    for name in ("path", "critic_path"):
+        path = getattr(config.model, name)
+        if path is not None:
+            refuse_own_result(path, f"model.{name}", config.run.output_dir)
+            folders[name] = model_folder(path, f"model.{name}")
+    return config.model_copy(update={"model": config.model.model_copy(update=folders)})
+
+
+def _check_sources(data: DataConfig, required_role: str, roles_in_memory: Collection[str]) -> None:
+    if required_role not in roles_in_memory and not getattr(data, required_role):
+        raise UserError(f"data.{required_role} is required")
     for role in ("train", "eval", "mixed"):
-        for source in getattr(config.data, role):
+        for source in getattr(data, role):
             check_name(source, role)
-    tools = tools or [import_function(name, "rollout.tools") for name in config.rollout.tools]
-    if environment is None and config.rollout.environment:
-        environment = import_function(config.rollout.environment, "rollout.environment")
-    functions = resolve(config.rewards if rewards is None else rewards, command == "train" and environment is None)
-    config = config.model_copy(update={"rewards": tuple(reward.config for reward in functions)})
-    if rewards is not None and command in TRAINERS:
-        config.check_for(command, "eval" in given, resuming=earlier is not None)
-    named = [import_function(name, "run.callbacks") for name in getattr(config.run, "callbacks", ())]  # HOOK
-    return Plan(command, config, functions, tools, environment, chosen, (*named, *callbacks))
+
+
+def _episode_functions(
+    rollout: RolloutConfig, tools: Tools, environment: Environment
+) -> tuple[Sequence[Callable[..., Any]], Environment]:
+    """The tools and the environment that were passed from Python, or else those that the settings name."""
+    if not tools:
+        tools = [import_function(name, "rollout.tools") for name in rollout.tools]
+    if environment is None and rollout.environment:
+        environment = import_function(rollout.environment, "rollout.environment")
+    return tools, environment
+
+
+def _callbacks(names: Sequence[str], functions: Sequence[Callback]) -> tuple[Callback, ...]:
+    if not isinstance(functions, Sequence) or not all(map(callable, functions)):
+        raise UserError("callbacks: give a list of functions, each of which takes a step's metrics")
+    return (*(import_function(name, "run.callbacks") for name in names), *functions)
