@@ -17,6 +17,7 @@ import tiny_media
 import transformers
 
 from lightrft_like import cli, load_config
+from lightrft_like.config.commands import for_command
 from lightrft_like.trainers import setup
 
 ROOT = Path(__file__).parents[1]
@@ -111,7 +112,8 @@ def shrink(monkeypatch):
     whole = setup.run
 
     def small(plan, data, eval_data):
-        config = load_config(plan.config, smaller(plan.config, plan.command))
+        command = plan.config.command
+        config = for_command(load_config(plan.config, smaller(plan.config, command)), command)
         return whole(dataclasses.replace(plan, config=config), few(data), few(eval_data))
 
     def few(rows):

@@ -12,6 +12,7 @@ import lightrft_like
 from lightrft_like import UserError, load_config
 from lightrft_like.cli import main
 from lightrft_like.config.algorithm import PRESETS
+from lightrft_like.config.commands import for_command
 from lightrft_like.config.defaults import keeping_defaults, with_defaults
 from lightrft_like.config.loading import load
 from lightrft_like.config.sweep import SweepConfig
@@ -46,7 +47,7 @@ def test_only_the_presets_that_need_them_get_several_updates():
 )
 def test_the_number_of_updates_follows_the_other_settings(settings, expected):
     config = with_defaults(config_of(**settings), "train")
-    config.check_for("train")
+    config.check()
     assert config.optim.updates_per_step == expected
 
 
@@ -217,27 +218,27 @@ def test_skipping_samples_leaves_the_gradient_as_it_is(llama, tmp_path, gradient
     ],
 )
 def test_a_setting_that_no_evaluation_would_use_is_refused_unless_a_run_began_with_it(command, settings):
-    config, key = config_of(**settings), next(iter(settings)).replace("__", ".")
+    config, key = for_command(config_of(**settings), command), next(iter(settings)).replace("__", ".")
     with pytest.raises(UserError, match=f"{key} has no effect"):
-        config.check_for(command)
-    config.check_for(command, resuming=True)
+        config.check()
+    config.check(resuming=True)
 
 
 @pytest.mark.parametrize("settings", [{"engine": "vllm"}, {"group_size": 2}, {"temperature": 0.5}, {"sync_every": 2}])
 def test_ilql_refuses_the_rollout_settings_that_it_would_ignore(settings):
     with pytest.raises(UserError, match=f"rollout.{next(iter(settings))} has no effect in `ilql`"):
-        config_of(rollout=settings, rewards=["math"]).check_for("ilql", eval_given=True)
+        for_command(config_of(rollout=settings, rewards=["math"]), "ilql").check(eval_given=True)
 
 
 def test_asking_for_no_evaluations_needs_no_held_out_data():
-    config_of(run__eval_every=0, run__keep_best=False).check_for("sft")
+    for_command(config_of(run__eval_every=0, run__keep_best=False), "sft").check()
     with pytest.raises(UserError, match=r"run\.eval_every"):
-        config_of(run__eval_every=1, run__keep_best=False).check_for("sft")
+        for_command(config_of(run__eval_every=1, run__keep_best=False), "sft").check()
 
 
 def test_a_configuration_with_every_key_spelled_out_passes_without_held_out_data():
     for command in ("train", "sft", "dpo", "reward", "ilql"):
         stored = with_defaults(config_of(), command, context=512).model_dump(mode="json")
         config = with_defaults(load_config(stored), command)
-        config.check_for(command)
+        config.check()
         assert config.model_dump(mode="json") == stored

@@ -9,17 +9,21 @@ from lightrft_like.algorithms.kl import MAX_LOG_RATIO
 from lightrft_like.config import IlqlConfig
 
 
-def ilql_losses(outputs: Sequence[Tensor], rewards: Tensor, last: Tensor, config: IlqlConfig) -> dict[str, Tensor]:
-    """Each [tokens], for responses laid end to end; `last` marks their ends, after which the value is 0."""
-    logprobs, values, target, qs, surprises = outputs
-    target, following = target.detach(), values.detach().roll(-1) * ~last
-    gap = target - values
-    weights = (config.awac_beta * gap.detach()).clamp(max=MAX_LOG_RATIO).exp()
+def ilql_losses(outputs: Sequence[Tensor], rewards: Tensor, is_last: Tensor, config: IlqlConfig) -> dict[str, Tensor]:
+    """The total loss and its four terms, each [tokens], for responses laid end to end.
+
+    `outputs` are the model's: log-probs, V and the target Q, each [tokens]; then Q and the cross-entropy of Q taken as
+    logits, each [tokens, 2] for the two Q heads. `is_last` marks each response's last token.
+    """
+    logprobs, values, target_q, q_values, q_cross_entropy = outputs
+    next_values = values.detach().roll(-1) * ~is_last  # after a response's end the value is 0
+    advantages = target_q.detach() - values
+    awac_weights = (config.awac_beta * advantages.detach()).clamp(max=MAX_LOG_RATIO).exp()  # clamped against overflow
     losses = {
-        "q_loss": (qs - (rewards + config.gamma * following)[:, None]).square().sum(1),
-        "value_loss": torch.where(gap < 0, 1 - config.expectile, config.expectile) * gap.square(),
-        "cql_loss": surprises.sum(1),
-        "awac_loss": -weights * logprobs,
+        "q_loss": (q_values - (rewards + config.gamma * next_values)[:, None]).square().sum(1),
+        "value_loss": torch.where(advantages < 0, 1 - config.expectile, config.expectile) * advantages.square(),
+        "cql_loss": q_cross_entropy.sum(1),
+        "awac_loss": -awac_weights * logprobs,
     }
-    regular = config.cql_coef * losses["cql_loss"] + config.awac_coef * losses["awac_loss"]
-    return {"loss": losses["q_loss"] + losses["value_loss"] + regular, **losses}
+    regularisers = config.cql_coef * losses["cql_loss"] + config.awac_coef * losses["awac_loss"]
+    return {"loss": losses["q_loss"] + losses["value_loss"] + regularisers, **losses}

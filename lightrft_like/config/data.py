@@ -93,6 +93,8 @@ class DataConfig(Section):
     """Read preference pairs, and train a judge that sees both candidates and gives a verdict."""
     instruction: str | None = None
     """What a judge is asked, or what a scalar model reads beside generated media. It may hold {prompt}."""
+    reading_rules: Literal[1, 2] = 2
+    """1 picks files, splits and columns as release 0.1.0 did. A run that began under those rules keeps them."""
     media: MediaConfig = MediaConfig()
 
     @model_validator(mode="after")

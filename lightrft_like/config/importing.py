@@ -53,14 +53,17 @@ def _import_module(name: str, key: str) -> ModuleType:
 def _import_file(path: Path, key: str) -> ModuleType:
     if not path.is_file():
         raise UserError(f"{key}: the file '{path}' does not exist")
-    name = f"{path.stem}_{zlib.crc32(bytes(path.resolve()) + path.read_bytes()):x}"
-    if name not in sys.modules:  # several rewards from one file share its state, such as a loaded model
+    source = path.read_bytes()
+    # An edited file becomes a new module. Functions from one unchanged file share its state, such as a loaded model.
+    name = f"{path.stem}_{zlib.crc32(bytes(path.resolve()) + source):x}"
+    if name not in sys.modules:
         _search_in(path.resolve().parent)
         spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)
+        assert spec
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            spec.loader.exec_module(sys.modules[name])
+            # Python's loader would take a cached .pyc after an edit that keeps the size, within the same second.
+            exec(compile(source, str(spec.origin), "exec", dont_inherit=True), vars(module))
         except BaseException:
             del sys.modules[name]
             raise

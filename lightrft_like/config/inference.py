@@ -92,6 +92,7 @@ class EvalConfig(CommandConfig):
         "data.max_prompt_tokens",
         "data.max_eval_rows",
         "data.drop_invalid",
+    "data.reading_rules",
         "data.judge",
         "data.instruction",
         "rollout.engine",

@@ -1,6 +1,7 @@
 """YAML files, dicts and dotted overrides -> Config."""
 
 import copy
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,12 +14,14 @@ from lightrft_like.config import escapes
 from lightrft_like.config.algorithm import PRESETS, AlgorithmConfig
 from lightrft_like.config.base import Section
 from lightrft_like.config.defaults import outdated_optim_defaults
-from lightrft_like.config.run_folders import GIVEN_KEYS_COMMENT
+from lightrft_like.config.run_folders import GIVEN_KEYS_COMMENT, run_of
+from lightrft_like.config.run import RunConfig
 from lightrft_like.config.parsing import MAX_CHARACTERS, parse_yaml, plain
 from lightrft_like.config.root import Config
 from lightrft_like.config.secrets import hidden
 from lightrft_like.errors import UserError, suggestion
 
+log = logging.getLogger(__name__)
 Root = TypeVar("Root", bound=Section)
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 # Every release stores these keys, and nobody writes them all by hand. So they tell a section that is spelled out.
@@ -51,9 +54,11 @@ def load(root: type[Root], source: ConfigLike, overrides: Mapping[str, Any] | No
         _drop_preset_values(tree)
     for key, value in overrides.items():
         _assign(tree, key, plain(value, key))
-        _refuse_lost_backslashes(value, key, "")
-    if not _is_in_run_folder(source):  # a run's own record must open, whatever it was trained with
-        _refuse_lost_backslashes(tree, "", origin)
+    # A run's own record must open, whatever it was trained with.
+    is_record = isinstance(source, Config) or _spells_out_optim(original)
+    _refuse_lost_backslashes(overrides, tree, origin="")
+    if not is_record:
+        _refuse_lost_backslashes(tree, tree, origin)
     config = _validated(root, tree, origin)
     if overrides and isinstance(config, Config) and _spells_out_optim(original):
         chosen_keys = {*overrides, *_recorded_given_keys(source)}
@@ -134,22 +139,31 @@ def _read(path: Path) -> dict[str, Any]:
     return tree
 
 
-def _is_in_run_folder(source: ConfigLike) -> bool:
-    if not isinstance(source, str | os.PathLike):
-        return False
-    path = Path(source)
-    return path.name == "config.yaml" and path.with_name("metrics.jsonl").is_file()
-
-
-def _refuse_lost_backslashes(value: Any, key: str, origin: str) -> None:
-    if isinstance(value, Mapping | list | tuple):
+def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Each string in a tree of settings, with its dotted key."""
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, Mapping | list | tuple):
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            _refuse_lost_backslashes(item, f"{key}.{name}".removeprefix("."), origin)
-    elif isinstance(value, str) and (match := escapes.IN_SETTINGS.search(value)):
-        raise UserError(
-            f"{origin}{key}: it holds {escapes.describe(match)}. "
-            "Use single quotes in YAML, or r'...' in Python, or double the backslash."
-        )
+            yield from _texts(item, f"{key}.{name}".removeprefix("."))
+
+
+def _refuse_lost_backslashes(settings: Mapping[str, Any], whole_tree: Mapping[str, Any], origin: str) -> None:
+    for key, text in _texts(settings):
+        match = escapes.IN_SETTINGS.search(text)
+        if match is None:
+            continue
+        problem = f"{origin}{key}: it holds {escapes.describe(match)}."
+        if text not in _texts_of_earlier_run(whole_tree):
+            raise UserError(f"{problem} Use single quotes in YAML, or r'...' in Python, or double the backslash.")
+        log.warning("%s It stays, since the run began with it.", problem)
+
+
+def _texts_of_earlier_run(tree: Mapping[str, Any]) -> set[str]:
+    """The strings in the configuration of the run that these settings would resume."""
+    output_dir = dict(_texts(tree)).get("run.output_dir", RunConfig().output_dir)
+    run = run_of(output_dir)
+    return {text for _, text in _texts(_read(run / "config.yaml"))} if run else set()
 
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:

@@ -49,6 +49,7 @@ class Trainer(ABC):
 
     rows_per_step: int
     learners: dict[str, Learner]  # the models that train; "actor" is the result
+    reference: Runner | None = None  # if its loss compares the actor with the model that it started from
     experience_maker: "ExperienceMaker | None" = None  # if the trainer generates
     last_step = property(lambda self: self.job.last_step, lambda self, n: setattr(self.job, "last_step", n))  # ALIAS
 

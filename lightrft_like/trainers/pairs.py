@@ -4,110 +4,146 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightrft_like.algorithms.preferences import agreement, bradley_terry, dpo_loss
+from lightrft_like.algorithms.preferences import TIE, agreement, bradley_terry, dpo_loss, winners_lead
 from lightrft_like.data.types import Group
 from lightrft_like.data.validation import Survey
 from lightrft_like.errors import UserError
 from lightrft_like.experience.dispatcher import Dispatcher
 from lightrft_like.models.batching import fed
 from lightrft_like.models.loading import ModelLoader
-from lightrft_like.runs.folder import Record
-from lightrft_like.trainers.offline import OfflineTrainer, Sums, ratio
+from lightrft_like.runs.files import Record
+from lightrft_like.strategies import Runner
+from lightrft_like.trainers.job import Job
+from lightrft_like.trainers.offline import OfflineTrainer, Sums, mean_of
 
-Scored = Iterator[tuple[list[Group], Tensor]]  # batches of pairs, each with its scores, [pairs, 2, heads]
+_NO_LABEL = -1
+
+
+class PairBatch(NamedTuple):
+    """What a forward pass makes of a micro-batch of pairs."""
+
+    scores: Tensor  # [pairs, 2, heads]
+    labels: Tensor  # [pairs, heads]
+    losses: Tensor  # [pairs, heads]
 
 
 class PairTrainer(OfflineTrainer):
     """The loss is summed over the heads, and for each it is the mean over the pairs that have its label."""
 
-    @property
-    def heads(self) -> tuple[str, ...]:
-        return self.job.config.reward_model.heads
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.heads = job.config.reward_model.heads  # DPO has the default one, "preference"
 
     def check_data(self, role: str, survey: Survey) -> None:
-        for head in set(self.heads) - survey.labels:
-            raise UserError(f"reward_model.heads: data.{role} has no label '{head}', only {sorted(survey.labels)}")
+        missing = [head for head in self.heads if head not in survey.labels]
+        if missing:
+            raise UserError(
+                f"reward_model.heads: data.{role} has no label '{missing[0]}', only {sorted(survey.labels)}"
+            )
 
     @abstractmethod
-    def scores(self, dispatcher: Dispatcher, groups: list[Group]) -> Scored: ...
+    def forward(self, dispatcher: Dispatcher, groups: list[Group]) -> Iterator[PairBatch]:
+        """Score this rank's micro-batches, one at a time."""
 
-    @abstractmethod
-    def losses(self, pairs: list[Group], scores: Tensor, labels: Tensor) -> Tensor:
-        """[pairs, heads], like `labels`."""
-
-    def run(self, dispatcher: Dispatcher, groups: list[Group]) -> Sums:
-        counts = [sum(head in group.labels for group in groups) for head in self.heads]
+    def forward_backward(self, dispatcher: Dispatcher, groups: list[Group]) -> Sums:
+        pairs_per_head = [max(1, sum(head in pair.labels for pair in groups)) for head in self.heads]
         sums: Counter[str] = Counter()
-        for pairs, scores in self.scores(dispatcher, groups):
-            labels = scores.new_tensor([[p.labels.get(head, -1) for head in self.heads] for p in pairs])
-            labels = labels.view(len(pairs), len(self.heads))
-            known, decided = labels >= 0, (labels >= 0) & (labels != 0.5)
-            losses = self.losses(pairs, scores, labels) * known
+        for batch in self.forward(dispatcher, groups):
+            has_label = batch.labels != _NO_LABEL
+            has_winner = has_label & (batch.labels != TIE)
+            losses = batch.losses * has_label
             if torch.is_grad_enabled():
-                self.learners["actor"].backward((losses / scores.new_tensor(counts).clamp(min=1)).sum())
-            leads = (scores[:, 0] - scores[:, 1]) * (2 * labels - 1)
-            figures = {"loss": losses, "pairs": known, "decided": decided, "lead": leads * decided}
-            for name, values in (figures | {"right": agreement(scores, labels) * decided}).items():
-                sums.update(dict(zip((f"{name}/{head}" for head in self.heads), values.sum(0).tolist(), strict=True)))
-        tokens = sum(len((r.context or g.prompt).ids) + len(fed(r)) for g in groups for r in g.rollouts)
-        return dispatcher.sum(dict(sums)) | {"tokens": tokens}
+                self.learners["actor"].backward((losses / batch.scores.new_tensor(pairs_per_head)).sum())
+            per_pair = {
+                "loss": losses,
+                "pairs": has_label,
+                "decided": has_winner,
+                "lead": winners_lead(batch.scores, batch.labels) * has_winner,
+                "right": agreement(batch.scores, batch.labels) * has_winner,
+            }
+            for name, values in per_pair.items():
+                for head, total in zip(self.heads, values.sum(0).tolist(), strict=True):
+                    sums[f"{name}/{head}"] += total
+        return dispatcher.sum(dict(sums)) | {"tokens": _input_tokens(groups)}
 
     def metrics(self, sums: Sums) -> Record:
-        def per_head(name: str, count: str) -> dict[str, float]:
-            values = {head: ratio(sums, f"{name}/{head}", f"{count}/{head}") for head in self.heads}
-            return {head: value for head, value in values.items() if value is not None}
-
-        losses, accuracies, leads = per_head("loss", "pairs"), per_head("right", "decided"), per_head("lead", "decided")
+        losses = self._means_by_head(sums, "loss", "pairs")
+        accuracies = self._means_by_head(sums, "right", "decided")
+        leads = self._means_by_head(sums, "lead", "decided")
         record = {
             "loss": sum(losses.values()) if losses else None,
             "accuracy": fmean(accuracies.values()) if accuracies else None,
             "lead": fmean(leads.values()) if leads else None,
         }
-        return record | {f"accuracy/{head}": value for head, value in accuracies.items() if len(self.heads) > 1}
+        if len(self.heads) > 1:
+            record |= {f"accuracy/{head}": accuracy for head, accuracy in accuracies.items()}
+        return record
 
     def score(self, evaluation: Record) -> float | None:
         return evaluation["eval/accuracy"]
 
+    def _labels(self, pairs: list[Group], like: Tensor) -> Tensor:
+        """[pairs, heads], with the type and the device of `like`."""
+        labels = [[pair.labels.get(head, _NO_LABEL) for head in self.heads] for pair in pairs]
+        return like.new_tensor(labels).view(len(pairs), len(self.heads))  # a filler batch has no pairs
+
+    def _means_by_head(self, sums: Sums, name: str, count: str) -> dict[str, float]:
+        means = {head: mean_of(sums, f"{name}/{head}", f"{count}/{head}") for head in self.heads}
+        return {head: mean for head, mean in means.items() if mean is not None}
+
 
 class RewardTrainer(PairTrainer):
-    def load(self, models: ModelLoader) -> None:
-        config, strategy = self.job.config, self.job.strategy
-        self.learners = {"actor": strategy.learner(models.scalar(config.reward_model, strategy.dtype), config.optim)}
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.config = job.config.reward_model
 
-    def scores(self, dispatcher: Dispatcher, groups: list[Group]) -> Scored:
-        return dispatcher.pair_values(self.learners["actor"], groups, self.learners["actor"], per_token=False)
+    def load_actor(self, models: ModelLoader) -> nn.Module:
+        return models.scalar(self.config, self.job.strategy.dtype)
 
-    def losses(self, pairs: list[Group], scores: Tensor, labels: Tensor) -> Tensor:
-        settings = self.job.config.reward_model
-        margins = scores.new_tensor([settings.margin + pair.margin for pair in pairs])[:, None]
-        return bradley_terry(scores, labels, margins, settings.centring)
+    def forward(self, dispatcher: Dispatcher, groups: list[Group]) -> Iterator[PairBatch]:
+        model = self.learners["actor"]
+        for pairs, scores in dispatcher.pair_values(model, groups, model, per_token=False):
+            labels = self._labels(pairs, scores)
+            margins = scores.new_tensor([self.config.margin + pair.margin for pair in pairs])[:, None]
+            yield PairBatch(scores, labels, bradley_terry(scores, labels, margins, self.config.centring))
 
 
 class DpoTrainer(PairTrainer):
     """A side's score is its implicit reward: beta times the sum of log(policy / reference)."""
 
+    reference: Runner
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.config = job.config.dpo
+
     def load(self, models: ModelLoader) -> None:
-        strategy = self.job.strategy
-        self.learners = {"actor": strategy.learner(models.actor(strategy.dtype), self.job.config.optim)}
+        super().load(models)
         self.reference = self.load_reference(models)
 
-    def scores(self, dispatcher: Dispatcher, groups: list[Group]) -> Scored:
-        actor, reference = self.learners["actor"], self.reference
-        # The same batches for both, so that rounding cancels and the first scores are exactly 0.
-        with torch.no_grad(), reference.active():
-            before = [
-                own for _, own in dispatcher.pair_values(reference, groups, lambda b: reference(b)[0], per_token=True)
-            ]
-        for (pairs, now), then in zip(
-            dispatcher.pair_values(actor, groups, lambda b: actor(b)[0], True), before, strict=True
-        ):
-            yield pairs, self.job.config.dpo.beta * (now - then)[..., None]
+    def forward(self, dispatcher: Dispatcher, groups: list[Group]) -> Iterator[PairBatch]:
+        # Both models get the same micro-batches, so that rounding cancels and the first scores are exactly 0.
+        with torch.no_grad(), self.reference.active():
+            reference_batches = [logprobs for _, logprobs in _summed_logprobs(self.reference, dispatcher, groups)]
+        policy_batches = _summed_logprobs(self.learners["actor"], dispatcher, groups)
+        for (pairs, logprobs), reference_logprobs in zip(policy_batches, reference_batches, strict=True):
+            scores = self.config.beta * (logprobs - reference_logprobs)[..., None]
+            labels = self._labels(pairs, scores)
+            lengths = scores.new_tensor([[side.trained for side in pair.rollouts] for pair in pairs]).view(-1, 2, 1)
+            losses = dpo_loss(scores / self.config.beta, lengths, labels, self.config)
+            yield PairBatch(scores, labels, losses)
 
-    def losses(self, pairs: list[Group], scores: Tensor, labels: Tensor) -> Tensor:
-        config = self.job.config.dpo
-        lengths = scores.new_tensor([[rollout.trained for rollout in pair.rollouts] for pair in pairs])
-        return dpo_loss(scores / config.beta, lengths.view(-1, 2, 1), labels, config)
+
+def _summed_logprobs(model: Runner, dispatcher: Dispatcher, groups: list[Group]) -> Iterator[tuple[list[Group], Tensor]]:
+    """Each micro-batch's pairs, and the log-probs of their replies, [pairs, 2]."""
+    return dispatcher.pair_values(model, groups, lambda batch: model(batch)[0], per_token=True)
+
+
+def _input_tokens(pairs: list[Group]) -> int:
+    """Of both sides, each with its prompt."""
+    return sum(len((side.context or pair.prompt).ids) + len(fed(side)) for pair in pairs for side in pair.rollouts)

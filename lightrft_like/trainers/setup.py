@@ -36,7 +36,7 @@ from lightrft_like.trainers.pairs import DpoTrainer, RewardTrainer
 from lightrft_like.trainers.plans import Plan
 from lightrft_like.trainers.ppo import OnlineTrainer
 from lightrft_like.trainers.process_state import process_restored
-from lightrft_like.trainers.sft import SupervisedTrainer
+from lightrft_like.trainers.sft import SftTrainer
 
 _ADAPTER_SHARE = 0.02  # of a model's parameters, generously
 
@@ -80,7 +80,7 @@ def make_trainer(plan: Plan, job: Job) -> Trainer:
         case OnlineTrainerConfig():
             return OnlineTrainer(job, plan.rewards, plan.tools, plan.environment)
         case SftTrainerConfig():
-            return SupervisedTrainer(job)
+            return SftTrainer(job)
         case DpoTrainerConfig():
             return DpoTrainer(job)
         case RewardTrainerConfig():
@@ -105,6 +105,8 @@ def make_job(config: TrainerConfig, world: World, data: Any, eval_data: Any) -> 
         new_tokens = config.rollout.max_new_tokens if task == "prompts" else 0
         limit = prompt_limit(config, pretrained.context, new_tokens)
         datasets[role] = Dataset(role, rows, encoder, task, limit, config.run.seed)
+        # Q-learning follows one chain of tokens to its reward, so a dialogue may not become several sequences.
+        datasets[role].one_sequence = config.head == "q_and_v"
     mixed = Dataset("mixed", None, encoder, "supervised", pretrained.context)
 
     may_shard = config.strategy.name == "auto" and world.size > 1 and not config.model.load_in_4bit
