@@ -17,6 +17,7 @@ from tokenizers import Tokenizer, decoders, models
 import lightrft_like
 from lightrft_like import UserError, load_config
 from lightrft_like.config import RunConfig
+from lightrft_like.config.commands import for_command
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Group, Prompt, Rollout
 from lightrft_like.distributed import World
@@ -25,7 +26,6 @@ from lightrft_like.runs import files
 from lightrft_like.runs.disk import disk_use
 from lightrft_like.runs.text_metrics import reflections, repetition
 from lightrft_like.runs.trajectories import TrajectoryWriter, keeps_step
-from lightrft_like.config.commands import for_command
 from lightrft_like.trainers import trajectories as recording
 from lightrft_like.trainers.setup import footprint_of
 
@@ -156,7 +156,9 @@ def test_the_estimate_of_disk_use_is_near_that_of_a_real_run(command, options, w
         getattr(lightrft_like, command)(config, data=rows)
     pretrained = Pretrained(config.model)
     parameters = empty_model(config.model, pretrained).num_parameters()
-    use = disk_use(config, command, footprint_of(for_command(config, command), pretrained), parameters, 3, prompt_tokens)
+    use = disk_use(
+        config, command, footprint_of(for_command(config, command), pretrained), parameters, 3, prompt_tokens
+    )
     # The third checkpoint was whole before the first was removed.
     assert use.checkpoints == pytest.approx(size_of(tmp_path / "checkpoints") * 3 / 2, rel=0.1)
     assert use.export == pytest.approx(size_of(*tmp_path.glob("model*")), rel=0.1)

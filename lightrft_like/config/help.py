@@ -31,10 +31,9 @@ def settings_help(root: type[Section], width: int) -> str:
 
 
 def _setting_help(key: str, field: FieldInfo, defaults: Mapping[str, str], width: int) -> str:
-    if field.is_required():
-        default = "required"
-    else:
+    default = "required"
+    if not field.is_required():
         default = "default: " + defaults.get(key, default_value(field).strip('"'))
-    values = allowed_values(field).replace("`", "")
+    values = allowed_values(field).replace("`, `", "|").replace("`", "")
     flag = textwrap.fill(f"--{key} <{values}>  ({default})", width, initial_indent="  ", subsequent_indent="    ")
     return flag + "\n" + textwrap.fill(meaning(field), width, initial_indent=" " * 8, subsequent_indent=" " * 8)

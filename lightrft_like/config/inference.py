@@ -9,13 +9,13 @@ from typing import Any
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from lightrft_like.config.base import Section
+from lightrft_like.config.commands import CommandConfig
 from lightrft_like.config.data import DataConfig
 from lightrft_like.config.defaults import RESPONSE_TOKENS
 from lightrft_like.config.loading import ConfigLike, dotted_fields, load, load_config, read_tree
 from lightrft_like.config.rollout import RolloutConfig
 from lightrft_like.config.root import Config
 from lightrft_like.config.run import RunConfig
-from lightrft_like.config.commands import CommandConfig
 from lightrft_like.config.run_folders import model_folder, run_of
 from lightrft_like.errors import UserError
 
@@ -92,7 +92,7 @@ class EvalConfig(CommandConfig):
         "data.max_prompt_tokens",
         "data.max_eval_rows",
         "data.drop_invalid",
-    "data.reading_rules",
+        "data.reading_rules",
         "data.judge",
         "data.instruction",
         "rollout.engine",

@@ -14,10 +14,10 @@ from lightrft_like.config import escapes
 from lightrft_like.config.algorithm import PRESETS, AlgorithmConfig
 from lightrft_like.config.base import Section
 from lightrft_like.config.defaults import outdated_optim_defaults
-from lightrft_like.config.run_folders import GIVEN_KEYS_COMMENT, run_of
-from lightrft_like.config.run import RunConfig
 from lightrft_like.config.parsing import MAX_CHARACTERS, parse_yaml, plain
 from lightrft_like.config.root import Config
+from lightrft_like.config.run import RunConfig
+from lightrft_like.config.run_folders import GIVEN_KEYS_COMMENT, run_of
 from lightrft_like.config.secrets import hidden
 from lightrft_like.errors import UserError, suggestion
 

@@ -20,6 +20,7 @@ from lightrft_like.data.feed import batches_of
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.validation import survey
 from lightrft_like.distributed import World, join
+from lightrft_like.distributed.phases import PhaseTimer
 from lightrft_like.errors import UserError
 from lightrft_like.evaluation.evaluators import Answers, Evaluator, Scores, Verdicts
 from lightrft_like.rewards.model import is_scalar
@@ -73,7 +74,7 @@ def _evaluator(inference: Inference, plan: Plan, data: Any, world: World) -> Eva
     task: Any = "scores" if scalar else "prompts"
     dataset = Dataset("eval", data, Encoder(pretrained, config.data), task, limit, config.run.seed)
     strategy = make_strategy(config.strategy, config.model.precision, world)
-    job = Job("eval", config, world, strategy, pretrained, dataset, dataset, dataset)
+    job = Job(config, world, strategy, PhaseTimer(world.device), pretrained, dataset, dataset, dataset)
     if scalar:
         return Scores(job, config)
     how = f"at a temperature of {rollout.eval_temperature:g}" if rollout.eval_temperature else "greedy"

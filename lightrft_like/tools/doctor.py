@@ -132,7 +132,7 @@ class Checkup:
         strategy = StrategyConfig(max_tokens_per_batch=config.strategy.max_tokens_per_batch)
         rollout = config.rollout.model_copy(update={"tensor_parallel": 1})
         config = config.model_copy(update={"strategy": strategy, "rollout": rollout})
-        job = make_job(config, self.plan.command, self.world, None, None)
+        job = make_job(config, self.world, None, None)
         job.last_step = config.run.max_steps or 1
         try:
             return job, self.plan.trainer(job)
@@ -170,7 +170,7 @@ class Checkup:
     def _disk(self, job: Job, steps_in_a_pass: int) -> None:
         config, steps = job.config, job.config.run.max_steps or steps_in_a_pass
         parameters = empty_model(config.model, job.pretrained).num_parameters()
-        footprint = footprint_of(config, job.pretrained, job.command)
+        footprint = footprint_of(config, job.pretrained)
         use = disk_use(config, job.command, footprint, parameters, steps, self.prompt_tokens)
         _title(f"Disk, for {steps:,} step(s)")
         _fact("checkpoints", f"{use.checkpoints / _GB:.2f} GB at their peak")
@@ -193,7 +193,7 @@ class Checkup:
             self.findings.append(str(error))
 
     def _memory(self, job: Job) -> None:
-        settings, footprint = self.config.strategy, footprint_of(self.config, job.pretrained, self.plan.command)
+        settings, footprint = self.config.strategy, footprint_of(self.config, job.pretrained)
         _title(f"Memory on each of {self.ranks} rank(s), before activations and the rollout's cache")
         _fact("parameters", f"{footprint.trained / 1e6:,.1f}M trained, {footprint.frozen / 1e6:,.1f}M frozen")
         chosen = {"auto": ["ddp", "fsdp"], "deepspeed": [f"zero{settings.zero_stage}"]}.get(settings.name)

@@ -139,7 +139,9 @@ class DpoTrainer(PairTrainer):
             yield PairBatch(scores, labels, losses)
 
 
-def _summed_logprobs(model: Runner, dispatcher: Dispatcher, groups: list[Group]) -> Iterator[tuple[list[Group], Tensor]]:
+def _summed_logprobs(
+    model: Runner, dispatcher: Dispatcher, groups: list[Group]
+) -> Iterator[tuple[list[Group], Tensor]]:
     """Each micro-batch's pairs, and the log-probs of their replies, [pairs, 2]."""
     return dispatcher.pair_values(model, groups, lambda batch: model(batch)[0], per_token=True)
 

@@ -27,8 +27,8 @@ from lightrft_like.models.loading import empty_model
 from lightrft_like.runs.files import Record, read_records
 from lightrft_like.runs.folder import RunFolder
 from lightrft_like.runs.progress import messages_shown
-from lightrft_like.strategies import Footprint, make_strategy
 from lightrft_like.runs.state import list_checkpoints
+from lightrft_like.strategies import Footprint, make_strategy
 from lightrft_like.trainers.ilql import IlqlTrainer
 from lightrft_like.trainers.job import Job, Trainer
 from lightrft_like.trainers.loop import Loop
