@@ -55,7 +55,7 @@ def load(root: type[Root], source: ConfigLike, overrides: Mapping[str, Any] | No
     for key, value in overrides.items():
         _assign(tree, key, plain(value, key))
     # A run's own record must open, whatever it was trained with.
-    is_record = isinstance(source, Config) or _spells_out_optim(original)
+    is_record = isinstance(source, Config) or _is_in_run_folder(source) or _spells_out_optim(original)
     _refuse_lost_backslashes(overrides, tree, origin="")
     if not is_record:
         _refuse_lost_backslashes(tree, tree, origin)
@@ -137,6 +137,10 @@ def _read(path: Path) -> dict[str, Any]:
     if not isinstance(tree, dict):
         raise UserError(f"{path}: expected sections such as 'model:' and 'data:'")
     return tree
+
+
+def _is_in_run_folder(source: ConfigLike) -> bool:
+    return isinstance(source, str | os.PathLike) and run_of(source) is not None
 
 
 def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:

@@ -15,7 +15,7 @@ from lightrft_like.config.base import Section, listed
 
 class ModelConfig(Section):
     path: str
-    """Hub id or folder. Its modalities are detected."""
+    """Hub id, folder, or a run's folder for its result. Its modalities are detected."""
     critic_path: str | None = None
     """The model that the critic starts from, if not `path`. It must have the same tokenizer."""
     processor_kwargs: dict[str, Any] = {}
@@ -23,9 +23,9 @@ class ModelConfig(Section):
     chat_template: str | None = None
     """A Jinja file to use in place of the model's own chat template. It is saved with the result."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of compute; trained weights stay in fp32. `auto` is bf16 on a GPU or a CPU with AMX."""
+    """The precision of the passes; trained weights stay in fp32. `auto` is bf16 on a GPU or a CPU with AMX."""
     attention: Literal["auto", "shared", "plain"] = "auto"
-    """`auto` shares each prompt among its samples if the start-up probe finds that exact."""
+    """`auto` computes a prompt once for all its samples, if a check at start-up finds that exact."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     freeze_towers: bool = False
@@ -61,5 +61,5 @@ class ModelConfig(Section):
 
     @property
     def trains_part(self) -> bool:
-        """If so, the reference is the actor itself, with that part's first values swapped in."""
+        """Whether most weights stay frozen. The reference is then the actor, with the first values of the others."""
         return self.uses_lora or self.train_layers is not None

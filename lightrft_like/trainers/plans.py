@@ -11,6 +11,7 @@ from lightrft_like.config.defaults import with_defaults
 from lightrft_like.config.importing import import_function
 from lightrft_like.config.inference import EvalConfig
 from lightrft_like.config.resuming import given_keys, with_earlier_defaults
+from lightrft_like.config.rewards import LocalModelConfig
 from lightrft_like.config.run_folders import model_folder, refuse_own_result
 from lightrft_like.data.files.names import check_name
 from lightrft_like.errors import UserError
@@ -84,7 +85,7 @@ def make_plan(
     if rewards is not None:
         config.check(eval_given, resuming=earlier is not None)
     for index, reward in enumerate(config.rewards):
-        if reward.path:
+        if isinstance(reward, LocalModelConfig) and reward.path:
             refuse_own_result(reward.path, f"rewards.{index}.path", config.run.output_dir)
     return Plan(config, resolved, tools, environment, all_callbacks, user_keys)
 
