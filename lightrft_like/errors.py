@@ -26,7 +26,7 @@ class ReportedError(Exception):
     """Its message may quote the user's input, so any URL in it loses its login and its query."""
 
     def __init__(self, message: str = "") -> None:
-        super().__init__(_URLS.sub(lambda found: masked_url(found[0]), str(message)))
+        super().__init__(_URLS.sub(lambda url: masked_url(url[0]), str(message)))
 
 
 class UserError(ReportedError):
@@ -46,6 +46,7 @@ class Interrupted(SystemExit):
 
 
 def require_extra(module: str, key: str, extra: str) -> None:
+    """`key` is the setting that needs the module, and `extra` is the optional dependency group that installs it."""
     if importlib.util.find_spec(module) is None:
         raise UserError(f"{key} needs {module}; in the project's folder, run: pip install '.[{extra}]'")
 
@@ -56,6 +57,7 @@ def import_extra(module: str, key: str, extra: str) -> Any:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, if a known word is close to this one."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean '{close[0]}'?" if close else ""
 

@@ -11,15 +11,24 @@ EngineName = Literal["auto", "native", "vllm", "sglang"]
 
 
 def listed(value: Any) -> Any:
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+    """Where a list is expected, one value may stand alone, and None is the empty list."""
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def entries(key: str) -> BeforeValidator:
     """Accepts one entry or a list, each a mapping or just the value of its `key`."""
-    return BeforeValidator(lambda value: [{key: v} if isinstance(v, str) else v for v in listed(value)])
+
+    def as_mappings(value: Any) -> list[Any]:
+        return [{key: entry} if isinstance(entry, str) else entry for entry in listed(value)]
+
+    return BeforeValidator(as_mappings)
 
 
 class Section(BaseModel):
+    """A group of settings. A field's docstring is its text in --help and in the manual."""
+
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
@@ -32,16 +41,23 @@ class Section(BaseModel):
         """For loading the settings again. `model_dump` masks secrets, and is the one for files and messages."""
         return self.model_dump(mode="json", context=WITH_SECRETS, **options)
 
-    def refuse_unused(self, names: Iterable[str], reason: str, defaults: dict[str, Any] | None = None) -> None:
-        """A field that would be ignored must keep its default, so that no option silently does nothing."""
+    def refuse_unused(self, names: Iterable[str], reason: str, preset: dict[str, Any] | None = None) -> None:
+        """A field that would be ignored must keep its default or its preset's value, so that none is silently lost."""
         for name in names:
             default = type(self).model_fields[name].get_default(call_default_factory=True)
-            if getattr(self, name) not in (default, (defaults or {}).get(name, default)):
+            preset_value = (preset or {}).get(name, default)
+            if getattr(self, name) not in (default, preset_value):
                 raise ValueError(f"{name} has no effect {reason}")
 
 
 def shareable(settings: Any) -> Any:
     """A tree of settings without those that may hold a password or a token, for what leaves the run's folder."""
     if isinstance(settings, dict):
-        return {k: shareable(v) for k, v in settings.items() if str(k).split(".")[-1] not in ("url", "engine_options")}
-    return list(map(shareable, settings)) if isinstance(settings, list) else hidden(settings)
+        return {
+            key: shareable(value)
+            for key, value in settings.items()
+            if str(key).split(".")[-1] not in ("url", "engine_options")
+        }
+    if isinstance(settings, list):
+        return [shareable(item) for item in settings]
+    return hidden(settings)

@@ -46,6 +46,7 @@ IN_SETTINGS = re.compile(_IN_DATA + _IN_SETTINGS, re.VERBOSE)
 
 def describe(match: re.Match[str]) -> str:
     """What a match of one of the two patterns is, and what was meant."""
-    control, rest = match[0][0], match[0][1:20]
+    control = match[0][0]
+    rest = match[0][1:20]
     letter, name = _CONTROLS[control]
     return f"a control character ({name}, U+{ord(control):04X}) where \\{letter}{rest} seems to be meant"

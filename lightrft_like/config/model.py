@@ -1,4 +1,4 @@
-"""The model section. In every section, a field's docstring is its help text."""
+"""The model section."""
 
 from typing import Annotated, Any, Literal, Self
 

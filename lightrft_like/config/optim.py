@@ -18,13 +18,13 @@ class OptimConfig(Section):
     optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
     """`adamw_8bit` keeps its moments in a quarter of the memory."""
     learning_rate: NonNegativeFloat = 1e-6
-    """AdamW's peak rate. The default depends on the command, and on whether LoRA is used."""
+    """AdamW's peak learning rate. The default depends on the command, and on whether LoRA is used."""
     critic_learning_rate: NonNegativeFloat = 1e-5
-    """The critic's peak rate."""
+    """The critic's peak learning rate."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
     """AdamW's moment decays."""
     weight_decay: NonNegativeFloat = 0.0
-    """Applied to matrices, not to biases and norms."""
+    """AdamW's weight decay. It applies to matrices, not to biases and norms."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """After warm-up, `linear` and `cosine` fall towards 0 at the end of the run."""
     warmup_steps: NonNegativeInt = 0

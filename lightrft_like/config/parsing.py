@@ -56,7 +56,8 @@ def _copy(value: Any) -> Any:
 
 def _check_size(tree: Any, origin: str) -> None:
     """A part that is shared counts each time that it is used."""
-    values = characters = 0
+    values = 0
+    characters = 0
     pending = [(tree, 0)]
     while pending:
         value, depth = pending.pop()

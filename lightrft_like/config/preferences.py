@@ -39,16 +39,16 @@ class IlqlConfig(Section):
     expectile: float = Field(default=0.7, ge=0.5, lt=1)
     """V learns this expectile of Q: 0.5 is the data's mean, and towards 1 it is the best action that the data has."""
     gamma: float = Field(default=0.99, gt=0, le=1)
-    """The discount."""
+    """The discount of later rewards, per token."""
     cql_coef: NonNegativeFloat = 0.1
     """Weight of the term that keeps Q low on actions that the data lacks."""
     awac_coef: NonNegativeFloat = 1.0
     """Weight of the language model's own cross-entropy."""
     awac_beta: NonNegativeFloat = 0.0
-    """That is weighted by exp(this * (Q - V)); at 0 the model imitates the data."""
+    """Each token's cross-entropy is weighted by exp(awac_beta * (Q - V)); at 0 the model imitates the data."""
     target_every: PositiveInt = 5
-    """Steps between moves of the target networks."""
+    """Steps between updates of the target Q heads."""
     target_rate: float = Field(default=0.1, gt=0, le=1)
-    """The share of the way that they move."""
+    """The share of the trained Q heads in each such update (Polyak averaging)."""
     guidance: NonNegativeFloat = 1.0
     """In decoding, this times Q - V is added to the logits."""

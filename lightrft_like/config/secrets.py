@@ -69,10 +69,12 @@ def revealed(tree: Any, key: str) -> Any:
     return tree.get_secret_value()
 
 
+def _unwrapped(_name: str, value: Any) -> Any:
+    return value.get_secret_value() if isinstance(value, Secret | SecretStr) else value
+
+
 def _serialised(tree: Any, info: SerializationInfo) -> Any:
-    if info.context != WITH_SECRETS:
-        return hidden(tree)
-    return _map_values(tree, "", lambda _, v: v.get_secret_value() if isinstance(v, Secret | SecretStr) else v)
+    return _map_values(tree, "", _unwrapped) if info.context == WITH_SECRETS else hidden(tree)
 
 
 _SERIALISER = PlainSerializer(_serialised, when_used="json")

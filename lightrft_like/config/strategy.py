@@ -24,17 +24,22 @@ class StrategyConfig(Section):
     offload_reference: bool = False
     """Keep the reference model in host memory between its passes."""
     sequence_parallel: PositiveInt = 1
-    """Ulysses: this many ranks share each row of tokens."""
+    """Ulysses sequence parallelism: each sequence is split over this many ranks."""
     max_tokens_per_batch: PositiveInt | None = None
-    """Tokens per forward pass and rank. Default: 1,536 on a CPU, what fits on a GPU, more for long prompts."""
+    """Tokens in a micro-batch, on each rank. Default: 1,536 on a CPU, what fits on a GPU, more for long prompts."""
     timeout_minutes: PositiveFloat = 120
     """How long a rank waits for the others."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        owners = {"zero_stage": ["deepspeed"], "shard_ranks": ["fsdp"], "offload": ["fsdp", "deepspeed"]}
-        self.refuse_unused([key for key, names in owners.items() if self.name not in names], f"under '{self.name}'")
-        if (self.name, self.offload) == ("fsdp", "optimizer"):
+        reason = f"under '{self.name}'"
+        if self.name != "deepspeed":
+            self.refuse_unused(["zero_stage"], reason)
+        if self.name != "fsdp":
+            self.refuse_unused(["shard_ranks"], reason)
+        if self.name not in ("fsdp", "deepspeed"):
+            self.refuse_unused(["offload"], reason)
+        if self.name == "fsdp" and self.offload == "optimizer":
             raise ValueError("offload: fsdp offloads weights and optimizer state together, so choose 'all'")
         if self.offload == "all" and self.zero_stage < 3:
             raise ValueError("offload: only zero_stage 3 can offload the weights; choose 'optimizer'")

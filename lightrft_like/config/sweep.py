@@ -20,7 +20,8 @@ class Range(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.low >= self.high or (self.log and (self.low <= 0 or self.step)):
+        is_bad_log_range = self.log and (self.low <= 0 or self.step)
+        if self.low >= self.high or is_bad_log_range:
             raise ValueError("low must be below high; with log, it must be positive, and there is no step")
         return self
 
