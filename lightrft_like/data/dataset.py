@@ -57,7 +57,9 @@ class Dataset:
         if self._pairs:
             header_columns += ("chosen", "chosen_messages")
         for index, source in enumerate(self.sources):
-            tables, split = open_source(source, role, header_columns, self.layouts.answer_columns)
+            tables, split = open_source(
+                source, role, header_columns, self.layouts.answer_columns, self.config.reading_rules
+            )
             self._parts += [_Part(table, index, split) for table in tables]
         if self._pairs:
             self._parts = [replace(part, table=PairTable(part.table, self.config.judge)) for part in self._parts]
@@ -115,7 +117,7 @@ class Dataset:
             return example if reward is not None and reward >= self.config.min_reward else None
         if self.pose:
             example = self.pose(example)
-        if self.task == "prompts":
+        if self.task == "prompts" and self.layouts.refuses_clashes:
             check_choices(example)
         return replace(example, tools=self.tools) if self.tools else example
 

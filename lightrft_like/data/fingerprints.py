@@ -56,6 +56,8 @@ def _without_folder(cell: Any) -> Any:
     """`datasets` gives a media file's absolute path, which changes when its cache or the project moves."""
     if isinstance(cell, dict) and cell.keys() == {"bytes", "path"} and isinstance(cell["path"], str):
         return {"bytes": cell["bytes"], "path": Path(cell["path"]).name}
+    if isinstance(cell, list) and cell and isinstance(cell[0], dict):
+        return [_without_folder(item) for item in cell]
     return cell
 
 

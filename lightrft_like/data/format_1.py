@@ -6,14 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from lightrft_like.data.dataset import Dataset, InvalidRow
-from lightrft_like.data.files.names import FORMATS
 from lightrft_like.data.fingerprints import rank_share, raw_rows
 from lightrft_like.data.layouts.cells import parsed
 from lightrft_like.data.layouts.messages import transcript_of
 from lightrft_like.data.types import Example
 from lightrft_like.distributed import World
 
-_HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test", "testmini")
 _PLAIN_KEYS = {"role", "content", "from", "value"}
 _PLAIN_ROLES = ("system", "user", "human", "assistant", "gpt")
 
@@ -21,15 +19,15 @@ _PLAIN_ROLES = ("system", "user", "human", "assistant", "gpt")
 def matches_format_1(dataset: Dataset, world: World, stored: int | None) -> bool | None:
     """Compare with the checksum in a checkpoint of format 1, which is over the rows as its release parsed them.
 
-    None if it differs, but a change in how rows are parsed or files are chosen may be all that there is to it.
+    None if it differs, but a change in how rows are parsed may be all that there is to it.
     """
-    total, doubtful = 0, _reads_other_files(dataset)
+    total = 0
+    doubtful = False
     for row in rank_share(len(dataset), world):
         try:
             example = dataset.example(row)
         except InvalidRow:
-            doubtful = True  # it may have passed then
-            continue
+            continue  # that release did not count such a row either
         if example is not None:
             total += _row_digest(row, example)
             doubtful = doubtful or _has_new_columns(example)
@@ -66,27 +64,3 @@ def _has_unusual_messages(cell: Any) -> bool:
             if fields.keys() - _PLAIN_KEYS or fields.get("role", fields.get("from")) not in _PLAIN_ROLES:
                 return True
     return False
-
-
-def _reads_other_files(dataset: Dataset) -> bool:
-    """Whether a folder now gives other files than that release took from it."""
-    now = [Path(table.name).absolute() for table in dataset.tables]
-    for source in dataset.sources:
-        folder = Path(source.path).expanduser().absolute()
-        # `save_to_disk` gives a table that is named after the folder itself, so it has no files here.
-        own = [file for file in now if folder in file.parents]
-        if own and own != _files_taken(folder, dataset.role, source.split):
-            return True
-    return False
-
-
-def _files_taken(folder: Path, role: str, split: str | None) -> list[Path]:
-    """That release took the files with the split's name as a word in their path; or all, if none named any split."""
-    for pattern in ("*", "data/*", "**/*"):
-        if files := sorted(f for f in folder.glob(pattern) if f.suffix.lower() in FORMATS and f.name[0] != "."):
-            break
-    words = {file: re.split(r"[^a-z0-9]+", str(file.relative_to(folder)).lower()) for file in files}
-    for wanted in [split] if split else _HELD_OUT if role == "eval" else ["train"]:
-        if chosen := [file for file in files if wanted in words[file]]:
-            return chosen
-    return files

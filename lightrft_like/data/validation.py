@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from lightrft_like.data.dataset import Dataset, InvalidRow
+from lightrft_like.data.files import rules_1
 from lightrft_like.data.files.limits import checked_text
 from lightrft_like.data.files.splits import choose_values
 from lightrft_like.data.fingerprints import rank_share
@@ -36,9 +37,12 @@ class Survey:
     labels: set[str]  # the aspects in which pairs are compared
     samples: list[Prompt]  # a small prompt for each kind of media, for the start-up probe
     contents: np.ndarray  # [all rows] uint64: equal for rows that hold the same, or 0 if that is not known
+    reading_rules: int
 
     def eval_rows(self, most: int | None) -> list[int]:
         """The first `most` rows of each source."""
+        if self.reading_rules == 1:  # which counted them over all sources
+            return np.concatenate(self.rows)[:most].tolist()
         return [row for source in self.rows for row in source[:most].tolist()]
 
     def warn_of_overlap(self, held_out: "Survey") -> None:
@@ -92,7 +96,7 @@ def survey(dataset: Dataset, world: World, check: Callable[[Example], None]) -> 
     samples = [dataset.group(row).prompt for row in sorted({row for _, row in smallest.values()})]
     labels = set().union(*(found.labels for found in findings))
     contents = np.concatenate([found.contents for found in findings])
-    return Survey(rows, len(errors), columns, labels, samples, contents)
+    return Survey(rows, len(errors), columns, labels, samples, contents, dataset.config.reading_rules)
 
 
 def _rows_of_role(dataset: Dataset, usable: np.ndarray, findings: list[_Findings]) -> list[np.ndarray]:
@@ -114,7 +118,10 @@ def _rows_of_role(dataset: Dataset, usable: np.ndarray, findings: list[_Findings
         counts = {
             values[number]: count for number, count in enumerate(np.bincount(splits[source_rows]).tolist()) if count
         }
-        chosen = choose_values(counts, dataset.role, wanted, name)
+        if dataset.config.reading_rules == 1:
+            chosen = rules_1.choose_values(counts, dataset.role)
+        else:
+            chosen = choose_values(counts, dataset.role, wanted, name)
         rows.append(source_rows[np.isin(splits[source_rows], [numbers[value] for value in chosen])])
     return rows
 
@@ -137,7 +144,7 @@ def _inspect(dataset: Dataset, share: range, check: Callable[[Example], None]) -
             if (example := dataset.example(row)) is None:
                 continue
             with dataset.naming(row):
-                text = checked_text(example)
+                text = checked_text(example, refuse_escapes=dataset.config.reading_rules > 1)
                 check(example)
                 if example.recorded and not example.media:
                     dataset.group(row)  # its ids must be this tokenizer's

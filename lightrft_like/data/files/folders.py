@@ -24,6 +24,7 @@ from lightrft_like.errors import UserError, first_line
 log = logging.getLogger(__name__)
 _SHARD = re.compile(r"(?P<prefix>.*?)(?P<number>\d+)-of-(?P<total>\d{1,6})(?P<rest>\D.*)")
 _SHOWN = 8
+_WRITTEN_BY_A_RUN = ("metrics.jsonl", "trajectories", "checkpoints", "eval", "model", "model-ema", "adapter")
 
 # The files to read and, if their names tell no splits apart, the value that their `split` column must have.
 Found = tuple[list[Path], str | None]
@@ -115,7 +116,9 @@ def _whole_folder(root: Path) -> list[Path]:
         files += _matches(root, "data/**")
     # A run may write into the folder that holds its data, and its metrics are JSONL too.
     runs = [path.parent for path in files if path.name == "metrics.jsonl" and path.with_name("config.yaml").exists()]
-    return [path for path in files if not any(map(path.is_relative_to, runs))]
+    written = [run / name for run in runs for name in _WRITTEN_BY_A_RUN]
+    written += [path.parent for path in files if path.name == "tokenizer_config.json"]  # a model, such as an export
+    return [path for path in files if not any(map(path.is_relative_to, written))]
 
 
 def _matches(root: Path, pattern: str) -> list[Path]:

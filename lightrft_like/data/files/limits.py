@@ -79,7 +79,7 @@ def check_size(row: Any) -> None:
     raise RowError(TOO_DEEP)
 
 
-def checked_text(example: Example) -> str:
+def checked_text(example: Example, refuse_escapes: bool = True) -> str:
     """What the model reads, and the answer, as one string. Other columns may hold anything."""
     texts: list[str] = []
     for side in example.sides or [example]:
@@ -90,7 +90,8 @@ def checked_text(example: Example) -> str:
     answer = example.columns.get("answer")
     texts += _texts([answer]) or [str(answer)]
     text = "\0".join(texts)
-    if not example.recorded and (match := escapes.IN_DATA.search(text)):  # a run's own samples are what they are
+    # A run's own samples are what they are.
+    if refuse_escapes and not example.recorded and (match := escapes.IN_DATA.search(text)):
         raise RowError(f"it holds {escapes.describe(match)}; in JSON and Python strings, double the backslash")
     return text
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightrft_like.config import Source
+from lightrft_like.data.files import rules_1
 from lightrft_like.data.files.compression import unpacked
 from lightrft_like.data.files.limits import check_expansion
 from lightrft_like.data.files.names import COMPRESSIONS, FORMATS, check_name, format_of, is_glob
@@ -15,7 +16,11 @@ from lightrft_like.errors import UserError, first_line
 
 
 def open_source(
-    source: Source, role: str, prompt_columns: Collection[str], answer_columns: Collection[str] = ()
+    source: Source,
+    role: str,
+    prompt_columns: Collection[str],
+    answer_columns: Collection[str] = (),
+    reading_rules: int = 2,
 ) -> tuple[list[Table], str | None]:
     """The source's tables, and the value that their `split` column must have, if any."""
     check_name(source, role)
@@ -31,6 +36,9 @@ def open_source(
             return [open_object(saved, role, str(path), base=path)], column
         splits = list(saved) if source.split == ALL else [source.split]
         return [open_object(saved, role, str(path), split, path) for split in splits], None
+    if path.is_dir() and reading_rules == 1:
+        files, column = rules_1.files_of_folder(path, role, source.split)
+        return [_read_file(file, prompt_columns, answer_columns) for file in files], column
     if path.is_dir() or is_glob(path):
         from lightrft_like.data.files.folders import files_of_folder, files_of_glob  # it imports `datasets`
 

@@ -42,6 +42,8 @@ class Layouts:
     @cached_property
     def columns(self) -> Columns:
         unused = dict.fromkeys(("history", "tools", "chat_template_kwargs")) if self.finished else {}
+        if self.config.reading_rules == 1:  # these columns were not read
+            unused |= dict.fromkeys(("reasoning", "chat_template_kwargs"))
         return Columns({**unused, **self.config.columns})
 
     @property
@@ -55,6 +57,11 @@ class Layouts:
     @property
     def splits_transcripts(self) -> bool:
         return self.has_template and self.config.chat_template and not self.finished
+
+    @property
+    def refuses_clashes(self) -> bool:
+        """Release 0.1.0 took the first column of each role, and a run that it began could not be told otherwise."""
+        return not self.finished and self.config.reading_rules > 1
 
     def example(self, row: Row, base: Path, shared: tuple[str, str | list[Message]] | None = None) -> Example:
         """For a pair of whole conversations, `shared` is the column of the first, and the opening that both have."""
@@ -75,7 +82,7 @@ class Layouts:
             prompt, completion = messages[:-1], text_of(messages[-1]["content"])  # a finished dialogue
             messages = list(prompt)
         messages = self._with_system(messages, cells)
-        if not self.finished:
+        if self.refuses_clashes:
             check_columns(cells, messages, self.columns.mapped, self.supervised)
         messages, media = self._place_media(messages, cells, base)
         return Example(
@@ -140,13 +147,13 @@ class Layouts:
         if isinstance(cell, list | dict):
             raise RowError("the system prompt must be text; data.columns {system: null} ignores its column")
         if messages[0]["role"] in ("system", "developer"):
-            if cell and not self.finished and not contains(all_text(messages), str(cell)):
+            if cell and self.refuses_clashes and not contains(all_text(messages), str(cell)):
                 raise RowError(
                     f"it has a {messages[0]['role']} message, and other text in the column '{cells.names['system']}'; "
                     "keep one, or ignore the column with data.columns {system: null}"
                 )
             return messages
-        if cell and setting and cell != setting and "system" not in self.columns.mapped:
+        if cell and setting and cell != setting and self.refuses_clashes and "system" not in self.columns.mapped:
             column = cells.names["system"]
             raise RowError(
                 f"data.system_prompt and the column '{column}' ({cell!r:.40}) could each be the system prompt; "
