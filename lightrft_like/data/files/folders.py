@@ -116,8 +116,10 @@ def _whole_folder(root: Path) -> list[Path]:
         files += _matches(root, "data/**")
     # A run may write into the folder that holds its data, and its metrics are JSONL too.
     runs = [path.parent for path in files if path.name == "metrics.jsonl" and path.with_name("config.yaml").exists()]
-    written = [run / name for run in runs for name in _WRITTEN_BY_A_RUN]
-    written += [path.parent for path in files if path.name == "tokenizer_config.json"]  # a model, such as an export
+    models = [path.parent for path in files if path.name == "tokenizer_config.json"]  # such as an export
+    written = [folder for folder in runs + models if folder != root]
+    if root in runs:
+        written += [root / name for name in _WRITTEN_BY_A_RUN]
     return [path for path in files if not any(map(path.is_relative_to, written))]
 
 

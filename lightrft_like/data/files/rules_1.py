@@ -1,4 +1,4 @@
-"""How release 0.1.0 chose files and splits. A run that it began keeps these rules, or it would go on with other rows."""
+"""How release 0.1.0 chose files and splits. A run that it began keeps these rules, and so keeps its rows."""
 
 import re
 from collections.abc import Collection
