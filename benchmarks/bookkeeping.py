@@ -69,8 +69,8 @@ def make_group(step, slot, tokenizer, dense):
         rollout.text = tokenizer.backend_tokenizer.decode(rollout.ids)
         rollout.reward, rollout.rewards = reward, {"math": reward}
         per_token = random.normal(size=RESPONSE_TOKENS) if dense else np.full(RESPONSE_TOKENS, advantage)
-        rollout.arrays["advantages"] = torch.from_numpy(per_token).float()
-        rollout.arrays["entropy"] = surprises()
+        rollout.advantages = torch.from_numpy(per_token).float()
+        rollout.entropy = surprises()
         rollouts.append(rollout)
     ids = token_ids(PROMPT_TOKENS)
     prompt = Prompt(ids, tokenizer.decode(ids))
@@ -124,7 +124,7 @@ def measure(path, world, steps, dense):
                 record = {"step": step, **summaries.of_samples(groups, [])}
             with clock.part("building lines"):
                 lines = trajectories.lines(step, groups[world.rank :: world.size], tokenizer)
-                trajectories.add_credit(lines, groups, groups)
+                trajectories.add_entropy_and_advantages(lines, groups, groups)
             with clock.part("encoding, gathering and writing"):
                 write(step, lines)
                 del lines

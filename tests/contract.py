@@ -25,7 +25,7 @@ from lightrft_like.engines import audit, external
 from lightrft_like.engines.base import Request
 from lightrft_like.engines.factory import make_engine
 from lightrft_like.errors import TrainingError
-from lightrft_like.experience.episodes import Stage
+from lightrft_like.experience.episodes import EpisodeRunner
 from lightrft_like.models.batching import rollouts_of, separated
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.models.media import stock_inputs
@@ -197,9 +197,9 @@ def episodes_with_pictures_are_sampled_in_the_context_that_is_trained(bench):
 
     groups = [bench.dataset.group(row) for row in (1, 2)]
     with _configured(bench.engine, max_new_tokens=300, max_turn_tokens=4, max_turns=4):
-        stage = Stage(bench.engine.config, bench.dataset.encoder, [], Gallery, None)
+        runner = EpisodeRunner(bench.engine.config, bench.dataset.encoder, [], Gallery, None)
         with bench.engine.awake(bench.actor):
-            stage.play(bench.engine, groups, [Request(g.prompt, [(0, 0), (0, 1)], TEMPERATURE) for g in groups])
+            runner.run(bench.engine, groups, [Request(g.prompt, [(0, 0), (0, 1)], TEMPERATURE) for g in groups])
     assert max(rollout.environment_reward for rollout in rollouts_of(groups)) == 4
     for group in separated(groups):
         with torch.no_grad():

@@ -143,20 +143,20 @@ def train_case(path, folder, supervised=False, data="text", evaluate=False, pois
     settings, rows = settings_for(path, folder, bool(command), **overrides), DATA[data]
     if command:
         return getattr(lightrft_like, command)(settings, rows, rows[:5] if evaluate else None)
-    figures, update, updates = Updater._actor_figures, Updater.update_actor, []
+    figures, update, updates = Updater._actor_loss, Updater.update_actor, []
 
     def poison(self, *arguments):
         result = figures(self, *arguments)
-        bad = len(updates) in poisoned and self.world.rank >= self.world.size - self.dispatcher._team
+        bad = len(updates) in poisoned and self.world.rank >= self.world.size - self.dispatcher.replica_size
         return result | {"loss": result["loss"] * (math.nan if bad else 1)}
 
-    Updater._actor_figures, Updater.update_actor = poison, lambda *arguments: updates.append(1) or update(*arguments)
+    Updater._actor_loss, Updater.update_actor = poison, lambda *arguments: updates.append(1) or update(*arguments)
     try:
         return lightrft_like.train(
             settings, None if settings.rewards else [scripted], rows, rows[:5] if evaluate else None
         )
     finally:
-        Updater._actor_figures, Updater.update_actor = figures, update
+        Updater._actor_loss, Updater.update_actor = figures, update
 
 
 def main():

@@ -9,27 +9,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightrft_like.algorithms.advantages import gae
-from lightrft_like.algorithms.kl import estimate_kl, next_kl_coef
+from lightrft_like.algorithms.kl import KLController, estimate_kl
 from lightrft_like.algorithms.losses import policy_loss, token_weights, value_loss
 from lightrft_like.algorithms.schedule import rate_factor
-from lightrft_like.algorithms.shaping import Moments
 from lightrft_like.config import AlgorithmConfig, OptimConfig
 from lightrft_like.data.types import Group, Prompt
-from lightrft_like.experience.advantages import Credit
-from lightrft_like.experience.minibatches import minibatches
+from lightrft_like.experience.advantages import AdvantageEstimator
+from lightrft_like.experience.replay_buffer import ReplayBuffer
 from lightrft_like.models.batching import rollouts_of
 
 T = torch.tensor
 
 
 def assign_credit(groups, config, kl_coef):
-    Credit(config, 100).assign(groups, kl_coef, Moments())
+    AdvantageEstimator(config, 100).compute(groups, kl_coef)
 
 
 def group_advantages(rewards, epsilon):
     group = Group(Prompt([1]), [rollout_of([5], reward=reward) for reward in rewards])
     assign_credit([group], AlgorithmConfig(std_epsilon=epsilon), 0.0)
-    return [rollout.arrays["advantages"].item() for rollout in group.rollouts]
+    return [rollout.advantages.item() for rollout in group.rollouts]
 
 
 def test_group_advantages_use_the_unbiased_deviation():
@@ -62,24 +61,24 @@ def test_gae_worked_example():
 
 
 def test_credit_passes_over_untrained_tokens():
-    rollout = rollout_of([5] * 5, reward=1.0, arrays={"values": torch.zeros(3)})
+    rollout = rollout_of([5] * 5, reward=1.0, values=torch.zeros(3))
     rollout.mask = T([1, 1, 0, 0, 1], dtype=torch.bool)
     config = AlgorithmConfig(name="ppo", gamma=0.5, gae_lambda=1, kl_coef=0, whiten_advantages=False)
     assign_credit([Group(Prompt([1]), [rollout])], config, 0.0)
-    assert rollout.arrays["advantages"].tolist() == [0.25, 0.5, 1.0]
+    assert rollout.advantages.tolist() == [0.25, 0.5, 1.0]
 
 
 def test_groups_with_the_same_prompt_stay_apart():
     groups = [Group(Prompt([1]), [rollout_of([5], reward=reward) for _ in range(2)]) for reward in (1.0, 0.0)]
     assign_credit(groups, AlgorithmConfig(), 0.04)
-    assert not any(rollout.arrays["advantages"].any() for rollout in rollouts_of(groups))
+    assert not any(rollout.advantages.any() for rollout in rollouts_of(groups))
 
 
 def test_kl_in_the_reward_is_charged_from_each_token_onward():
     arrays = {"old_logprobs": T([-1.0, -1.0]), "reference_logprobs": T([-2.0, -4.0])}
-    group = Group(Prompt([1]), [rollout_of([5, 5], reward=1.0, arrays=dict(arrays)) for _ in range(2)])
+    group = Group(Prompt([1]), [rollout_of([5, 5], reward=1.0, **arrays) for _ in range(2)])
     assign_credit([group], AlgorithmConfig(kl_in="reward", kl_estimator="k1"), 0.1)
-    assert group.rollouts[0].arrays["advantages"].tolist() == pytest.approx([-0.4, -0.3])
+    assert group.rollouts[0].advantages.tolist() == pytest.approx([-0.4, -0.3])
 
 
 def test_kl_estimators():
@@ -117,6 +116,13 @@ def test_reductions_of_responses_with_1_and_9_tokens():
     assert token_weights([1, 9], "constant", 20) == pytest.approx([1 / 40] * 2)
 
 
+def next_kl_coef(coef, kl, samples, config):
+    controller = KLController(config)
+    controller.coef = coef
+    controller.update(kl, samples, step=1)
+    return controller.coef
+
+
 def test_the_kl_controller():
     adaptive = AlgorithmConfig(kl_target=0.1, kl_horizon=100)
     assert [next_kl_coef(1.0, kl, 50, adaptive) for kl in (0.0, 0.11, 5.0)] == pytest.approx([0.9, 1.05, 1.1])
@@ -135,7 +141,8 @@ def test_schedules(schedule, after):
 @given(st.integers(1, 5), st.integers(1, 5), st.integers(1, 7), st.integers(1, 3))
 def test_each_epoch_holds_every_sample_once(prompts, size, updates, epochs):
     groups = random_groups([(2, [1] * size)] * prompts)
-    batches = [rollouts_of(batch) for batch in minibatches(groups, updates, epochs, [0])]
+    buffer = ReplayBuffer(AlgorithmConfig(), OptimConfig(updates_per_step=updates, epochs_per_step=epochs), seed=0)
+    batches = [rollouts_of(batch) for batch in buffer.minibatches(groups, step=1)]
     assert len(batches) == min(updates, prompts * size) * epochs
     assert max(map(len, batches)) - min(map(len, batches)) <= 1
     assert sorted(id(r) for batch in batches for r in batch) == sorted(map(id, rollouts_of(groups) * epochs))

@@ -75,7 +75,7 @@ def test_the_tokens_texts_add_up_to_the_response(make):
 def written(folder, rollouts):
     group = Group(Prompt([1], "?"), rollouts)
     lines = recording.lines(1, [group], None)
-    recording.add_credit(lines, [group], [group])
+    recording.add_entropy_and_advantages(lines, [group], [group])
     writer = TrajectoryWriter(folder, RunConfig(), World())
     writer.add(1, lines)
     return writer, files.trajectory_file(folder, 1)
@@ -85,7 +85,7 @@ def test_a_line_is_plain_json_whatever_a_sample_holds(tmp_path):
     rollout = Rollout.sampled([5, 6, 7], [-1e-7, -12.345678, -math.inf], "stop")
     rollout.text = 'a\u2028b\x85"}\n\ud800€'
     rollout.extras = {"logprobs": Path("a"), "big": 10**30, "score": math.nan}
-    rollout.arrays |= {"entropy": torch.tensor([0.1, math.nan, 0.3]), "advantages": torch.arange(6.0)[::2] / 3}
+    rollout.entropy, rollout.advantages = torch.tensor([0.1, math.nan, 0.3]), torch.arange(6.0)[::2] / 3
     _, path = written(tmp_path, [rollout])
     (text,) = path.read_text(encoding="ascii").splitlines()
     line = json.loads(text, parse_constant=pytest.fail)
@@ -99,13 +99,13 @@ def test_a_token_takes_under_28_bytes_beside_its_text(tmp_path):
     generator = np.random.default_rng(0)
     numbers = torch.from_numpy(generator.exponential(0.5, (3, 2000))).float()
     rollout = Rollout.sampled(generator.integers(150_000, size=2000).tolist(), (-numbers[0]).tolist(), "stop")
-    rollout.arrays |= {"entropy": numbers[1], "advantages": numbers[2] - 0.5}
+    rollout.entropy, rollout.advantages = numbers[1], numbers[2] - 0.5
     assert written(tmp_path, [rollout])[1].stat().st_size < 28 * 2000
 
 
 def test_flush_waits_for_each_file_once_and_raises_what_the_disk_says(tmp_path, monkeypatch):
     rollout = Rollout.sampled([5], [-1.0], "stop")
-    rollout.arrays["advantages"] = torch.ones(1)
+    rollout.advantages = torch.ones(1)
     writer, path = written(tmp_path, [rollout])
 
     def full(_):

@@ -26,7 +26,7 @@ from lightrft_like.data.types import Rollout
 from lightrft_like.engines.base import Engine, Request
 from lightrft_like.errors import UserError
 from lightrft_like.experience.actions import parts_of
-from lightrft_like.experience.episodes import Stage
+from lightrft_like.experience.episodes import EpisodeRunner
 
 TEMPLATE = Path(__file__).with_name("tools.jinja")
 
@@ -75,10 +75,13 @@ def encoder_of(path, template=TEMPLATE):
 
 def played(encoder, lines, tools=(add,), environment=None, samples=1, end=tiny.END, **settings):
     config = RolloutConfig(tools=["given"], **{"max_new_tokens": 2000} | settings)
-    stage, dataset = Stage(config, encoder, tools, environment, None), Dataset("train", ROWS, encoder, "prompts", None)
-    dataset.tools, engine = stage.tools.descriptions, Script(encoder, lines, end)
+    runner, dataset = (
+        EpisodeRunner(config, encoder, tools, environment, None),
+        Dataset("train", ROWS, encoder, "prompts", None),
+    )
+    dataset.tools, engine = runner.tools.descriptions, Script(encoder, lines, end)
     group = dataset.group(0)
-    stage.play(engine, [group], [Request(group.prompt, [(0, member) for member in range(samples)], 1.0)])
+    runner.run(engine, [group], [Request(group.prompt, [(0, member) for member in range(samples)], 1.0)])
     return group, engine
 
 

@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 
 import lightrft_like
 from lightrft_like import errors
-from lightrft_like.algorithms.correction import importance_weights
+from lightrft_like.algorithms.losses import importance_weights
 from lightrft_like.config import AlgorithmConfig, ModelConfig, OptimConfig, RolloutConfig, StrategyConfig
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.distributed import World

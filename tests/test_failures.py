@@ -41,8 +41,7 @@ from lightrft_like.rewards.calling import Worker, awaited, pause_event_loop, wat
 from lightrft_like.runs.checkpoints import list_checkpoints
 from lightrft_like.runs.folder import RunFolder
 from lightrft_like.runs.trajectories import TrajectoryWriter
-from lightrft_like.trainers.collecting import Collector
-from lightrft_like.trainers.ppo import OnlineTrainer
+from lightrft_like.trainers.ppo import PPOTrainer
 from lightrft_like.trainers.updates import Updater
 
 RANK, LAST_RANK = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)) - 1
@@ -88,8 +87,8 @@ def train(model, folder, failure=None, strategy="ddp"):
             method = getattr(owner, name)
             patch.setattr(owner, name, lambda *args, **kwargs: action(*args) or method(*args, **kwargs))
 
-        before(OnlineTrainer, "step", lambda _, step, feed: setattr(now, "moment", f"step {step}"))
-        before(Collector, "evaluate", lambda _, step, rows: setattr(now, "moment", f"evaluation {step}"))
+        before(PPOTrainer, "step", lambda _, step, feed: setattr(now, "moment", f"step {step}"))
+        before(PPOTrainer, "evaluate", lambda _, step, rows: setattr(now, "moment", f"evaluation {step}"))
         if failure in METHODS:
             before(*METHODS[failure], lambda *_: fail_if_due())
         options = {"run__max_steps": 3, "run__eval_every": 2, "run__save_every": 0, "strategy__name": strategy}

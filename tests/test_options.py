@@ -41,6 +41,14 @@ def reinforce(logprobs, advantages):
     return -advantages * logprobs
 
 
+def powered_loss(logprobs, advantages, power=1):
+    return advantages * (-logprobs) ** power
+
+
+def above(rewards, baseline=0.0):
+    return rewards - baseline
+
+
 class Slow(launch.Hallway):
     begun = False
 
@@ -71,6 +79,8 @@ CHANGES = {
     "algorithm.advantage_clip": (0.5, {}),
     "algorithm.mask_truncated": (True, {}),
     "algorithm.loss": ("cispo", {}),
+    "algorithm.loss_kwargs": ({"power": 2}, {"algorithm.loss": "test_options:powered_loss"}),
+    "algorithm.advantage_kwargs": ({"baseline": 0.5}, {"algorithm.advantage": "test_options:above"}),
     "algorithm.clip": (0.01, {"algorithm.clip_high": 0.2}),
     "algorithm.clip_high": (0.01, {}),
     "algorithm.dual_clip": (1.001, {}),

@@ -29,7 +29,7 @@ from lightrft_like.algorithms.shaping import Moments, overlong_penalty
 from lightrft_like.config.algorithm import PRESETS, AlgorithmConfig
 from lightrft_like.data.types import Group, Prompt
 from lightrft_like.errors import UserError
-from lightrft_like.experience.advantages import Credit, mark_high_entropy
+from lightrft_like.experience.advantages import AdvantageEstimator, mark_high_entropy
 
 T, LN = torch.tensor, math.log
 
@@ -139,11 +139,13 @@ def advantages_of(rewards, moments=Moments(), progress=0.0, **settings):  # noqa
             dense = isinstance(reward, list)
             arrays = {"token_rewards": T(reward).float(), "values": torch.zeros(len(reward))} if dense else {}
             rollout = rollout_of(
-                [index] * (len(reward) if dense else 1), reward=sum(reward) if dense else reward, arrays=arrays
+                [index] * (len(reward) if dense else 1), reward=sum(reward) if dense else reward, **arrays
             )
             groups[-1].rollouts.append(rollout)
-    Credit(AlgorithmConfig(**settings), 100).assign(groups, 0.0, moments, progress)
-    return torch.cat([rollout.arrays["advantages"] for group in groups for rollout in group.rollouts]).tolist()
+    estimator = AdvantageEstimator(AlgorithmConfig(**settings), 100)
+    estimator.reward_moments = moments
+    estimator.compute(groups, 0.0, progress)
+    return torch.cat([rollout.advantages for group in groups for rollout in group.rollouts]).tolist()
 
 
 RAW = {"advantage": "reward"}
@@ -217,9 +219,9 @@ def test_running_moments_equal_those_of_all_values(steps):
 
 
 def test_high_entropy_tokens_are_chosen_over_the_whole_step():
-    rollouts = [rollout_of([0] * 3, arrays={"entropy": T(own)}) for own in ([5.0, 1.0, 4.0], [2.0, 0.0, 3.0])]
+    rollouts = [rollout_of([0] * 3, entropy=T(own)) for own in ([5.0, 1.0, 4.0], [2.0, 0.0, 3.0])]
     mark_high_entropy([Group(Prompt([1]), rollouts)], 1 / 3)
-    assert [rollout.arrays["chosen"].tolist() for rollout in rollouts] == [[True, False, True], [False] * 3]
+    assert [rollout.high_entropy.tolist() for rollout in rollouts] == [[True, False, True], [False] * 3]
 
 
 def test_rejection_sampling_is_sft_on_the_distinct_best(llama, tmp_path, gradients):

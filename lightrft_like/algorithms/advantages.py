@@ -1,4 +1,4 @@
-"""From rewards to credit."""
+"""The formulas that turn rewards into advantages. experience/advantages.py applies them to a step's samples."""
 
 from collections.abc import Hashable, Sequence
 
@@ -7,40 +7,64 @@ from torch import Tensor
 
 
 def group_advantages(returns: Tensor, kind: str, epsilon: float = 0.0) -> Tensor:
-    """[samples, tokens], from each token's reward to go; where all reward comes at the end, one column serves."""
+    """Compare the samples of one prompt with each other, as GRPO, Dr. GRPO and RLOO do.
+
+    `returns` and the result are [samples, tokens], where a return is a token's reward-to-go. If all reward comes at
+    the end of a response, then one column stands for all its tokens.
+    """
     if kind == "reward":
         return returns
-    # The mean of equal numbers can differ from them by round-off, which a division would amplify.
-    centred = (returns - returns.mean(0)) * (returns.amax(0) > returns.amin(0))
-    if kind == "centred" or len(returns) < 2:
+    samples = len(returns)
+    # The mean of equal numbers can differ from them by round-off, which the division below would amplify.
+    differ = returns.amax(0) > returns.amin(0)
+    centred = (returns - returns.mean(0)) * differ
+    if kind == "centred" or samples < 2:
         return centred
     if kind == "leave_one_out":
-        return centred * len(returns) / (len(returns) - 1)
-    return centred / (returns.std(0).max() + epsilon)  # not the totals' deviation, which may be far below a token's
+        return centred * samples / (samples - 1)
+    # The largest deviation at any position: that of the total rewards may be far smaller than a later token's.
+    return centred / (returns.std(0).max() + epsilon)
+
+
+def rewards_to_go(totals: Tensor, token_rewards: Sequence[Tensor]) -> Tensor:
+    """[samples, longest response]: each sample's total reward, less what it earned before each token.
+
+    Earlier rewards do not depend on a token, so they would only add noise to its advantage. Past a sample's end the
+    value at its last token is repeated, so that the later tokens of longer samples are still compared with it.
+    """
+    longest = max(len(rewards) for rewards in token_rewards)
+    rows = []
+    for rewards in token_rewards:
+        earned_before = torch.cat([rewards.new_zeros(1), rewards[:-1].cumsum(0)])
+        padding = earned_before[-1].expand(longest - len(rewards))
+        rows.append(torch.cat([earned_before, padding]))
+    return totals[:, None] - torch.stack(rows)
 
 
 def best_samples(rewards: Tensor, responses: Sequence[Hashable], quantile: float) -> Tensor:
-    """1 for each distinct response from the group's `quantile` on, else 0. The worst are never kept."""
-    first = torch.tensor([responses.index(response) == place for place, response in enumerate(responses)])
-    return ((rewards >= rewards.quantile(quantile)) & (rewards > rewards.min()) & first).to(rewards.dtype)
+    """[samples]: 1 for each distinct response from the group's `quantile` on, else 0. The worst are never kept."""
+    is_first_copy = torch.tensor([responses.index(response) == index for index, response in enumerate(responses)])
+    is_good = (rewards >= rewards.quantile(quantile)) & (rewards > rewards.min())
+    return (is_good & is_first_copy).to(rewards.dtype)
 
 
 def discounted_sums(values: Tensor, factor: float) -> Tensor:
     """out[t] = values[t] + factor * out[t + 1]."""
     sums = values.tolist()
-    for index in range(len(sums) - 2, -1, -1):
+    for index in reversed(range(len(sums) - 1)):
         sums[index] += factor * sums[index + 1]
     return values.new_tensor(sums)
 
 
 def gae(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float) -> tuple[Tensor, Tensor]:
-    """Advantages and returns of one response, each [tokens]. The value after its end is 0."""
-    following = torch.cat([values[1:], values.new_zeros(1)])
-    advantages = discounted_sums(rewards + gamma * following - values, gamma * gae_lambda)
+    """Generalised advantage estimation: one response's advantages and returns, each [tokens]."""
+    next_values = torch.cat([values[1:], values.new_zeros(1)])  # the value after the end is 0
+    td_errors = rewards + gamma * next_values - values
+    advantages = discounted_sums(td_errors, gamma * gae_lambda)
     return advantages, advantages + values
 
 
 def whiten(advantages: Sequence[Tensor]) -> list[Tensor]:
     """Zero mean and unit variance over the tokens of all responses."""
     variance, mean = torch.var_mean(torch.cat(list(advantages)).double(), correction=0)
-    return [((part - mean) * torch.rsqrt(variance + 1e-8)).float() for part in advantages]
+    return [((response - mean) * torch.rsqrt(variance + 1e-8)).float() for response in advantages]

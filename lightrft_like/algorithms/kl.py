@@ -1,4 +1,4 @@
-"""KL estimators and the controller of their coefficient."""
+"""Estimators of the KL to the reference model, and the KL controller, which sets the weight of that term."""
 
 import torch
 from torch import Tensor
@@ -10,20 +10,31 @@ from lightrft_like.config.algorithm import KLEstimator
 MAX_LOG_RATIO = 20.0
 
 
-def estimate_kl(logprobs: Tensor, reference: Tensor, estimator: KLEstimator) -> Tensor:
-    difference = logprobs - reference
+def estimate_kl(logprobs: Tensor, reference_logprobs: Tensor, estimator: KLEstimator) -> Tensor:
+    """[tokens]: an estimate of KL(policy || reference) from each sampled token."""
+    log_ratios = logprobs - reference_logprobs
     if estimator == "k1":
-        return difference
+        return log_ratios
     if estimator == "k2":
-        return difference.square() / 2
-    difference = difference.clamp(min=-MAX_LOG_RATIO)
-    return torch.expm1(-difference) + difference
+        return log_ratios.square() / 2
+    log_ratios = log_ratios.clamp(min=-MAX_LOG_RATIO)
+    return torch.expm1(-log_ratios) + log_ratios
 
 
-def next_kl_coef(coef: float, kl: float, samples: int, config: AlgorithmConfig) -> float:
-    """The proportional controller of Ziegler et al. (2019); without a target, the coefficient is fixed."""
-    if config.kl_target is None:
-        return coef
-    error = min(max(kl / config.kl_target - 1, -0.2), 0.2)
-    # A step larger than the horizon would otherwise be able to turn the coefficient negative.
-    return coef * (1 + error * min(samples / config.kl_horizon, 1.0))
+class KLController:
+    """Holds the KL coefficient. With a `kl_target` it is the proportional controller of Ziegler et al. (2019)."""
+
+    def __init__(self, config: AlgorithmConfig) -> None:
+        self.config = config
+        self.coef = config.kl_coef
+
+    def update(self, kl: float | None, samples: int, step: int) -> None:
+        """`kl` is the mean over the tokens of the step's `samples`, or None if none was measured."""
+        config = self.config
+        actor_is_frozen = step <= config.critic_warmup_steps
+        if config.kl_target is None or kl is None or actor_is_frozen:
+            return
+        error = min(max(kl / config.kl_target - 1, -0.2), 0.2)
+        # Without the cap, a step that is larger than the horizon could turn the coefficient negative.
+        share_of_horizon = min(samples / config.kl_horizon, 1.0)
+        self.coef *= 1 + error * share_of_horizon

@@ -1,4 +1,7 @@
-"""Per-token losses, and the weights that reduce them."""
+"""Per-token losses, the importance weights that correct them, and the weights that reduce them to one number.
+
+Every tensor is [tokens], for responses laid end to end. `lengths` gives each response's number of tokens.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +9,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightrft_like.algorithms.correction import per_response
 from lightrft_like.algorithms.kl import MAX_LOG_RATIO
 from lightrft_like.config import AlgorithmConfig
 from lightrft_like.config.algorithm import Reduction
@@ -15,41 +17,55 @@ from lightrft_like.config.algorithm import Reduction
 def policy_loss(
     logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, lengths: Sequence[int], config: AlgorithmConfig
 ) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and whether a clip has changed it. `lengths` says where the responses end."""
-    log_ratios, low, high = logprobs - old_logprobs, config.clip, config.clip_high or config.clip
+    """Each token's loss, and whether a clip has changed it."""
+    log_ratios = logprobs - old_logprobs
+    low = config.clip
+    high = config.clip_high or config.clip
     if config.loss == "ppo":
-        return _surrogate(log_ratios, advantages, low, high, config.dual_clip)
-    if config.loss == "gspo":  # the value is the response's, and the gradient each token's own
-        shared = per_response(log_ratios, lengths, mean=True).detach()
-        return _surrogate(shared + (logprobs - logprobs.detach()), advantages, low, high)
+        return _clipped_surrogate(log_ratios, advantages, low, high, config.dual_clip)
+    if config.loss == "gspo":
+        # The ratio's value is that of the whole response, and its gradient is each token's own.
+        response_log_ratios = _per_response(log_ratios, lengths, mean=True).detach()
+        return _clipped_surrogate(response_log_ratios + (logprobs - logprobs.detach()), advantages, low, high)
     if config.loss == "gmpo":
-        clipped = _pessimistic(log_ratios, advantages, -low, high)
-        return -advantages * _ratio(per_response(clipped, lengths, mean=True)), clipped != log_ratios
+        clipped = _clip_pessimistically(log_ratios, advantages, -low, high)
+        return -advantages * _ratio(_per_response(clipped, lengths, mean=True)), clipped != log_ratios
     if config.loss == "cispo":
         ratios = _ratio(log_ratios).detach()
         return -ratios.clamp(max=1 + high) * advantages * logprobs, ratios > 1 + high
     if config.loss == "cpgd":
-        clipped = _pessimistic(log_ratios, advantages, math.log(1 - low), math.log(1 + high))
+        clipped = _clip_pessimistically(log_ratios, advantages, math.log(1 - low), math.log(1 + high))
         return -advantages * clipped, clipped != log_ratios
-    return -advantages * logprobs, torch.zeros_like(logprobs, dtype=torch.bool)
+    return -advantages * logprobs, torch.zeros_like(logprobs, dtype=torch.bool)  # "likelihood"
+
+
+def _clipped_surrogate(
+    log_ratios: Tensor, advantages: Tensor, low: float, high: float, dual_clip: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """PPO's loss, -min(ratio * advantage, clip(ratio) * advantage), and where the clip acts."""
+    ratios = _ratio(log_ratios)
+    clipped = _clip_pessimistically(ratios, advantages, 1 - low, 1 + high)
+    if dual_clip is not None:
+        clipped = torch.where(advantages < 0, clipped.clamp(max=dual_clip), clipped)
+    return -advantages * clipped, (clipped != ratios) & (advantages != 0)
+
+
+def _clip_pessimistically(values: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
+    """Clip only on the side where moving further would lower the loss."""
+    return torch.where(advantages > 0, values.clamp(max=high), values.clamp(min=low))
 
 
 def _ratio(log_ratios: Tensor) -> Tensor:
     return log_ratios.clamp(max=MAX_LOG_RATIO).exp()
 
 
-def _pessimistic(values: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
-    """Clipped only on the side where moving further would lower the loss."""
-    return torch.where(advantages > 0, values.clamp(max=high), values.clamp(min=low))
-
-
-def _surrogate(
-    log_ratios: Tensor, advantages: Tensor, low: float, high: float, dual: float | None = None
-) -> tuple[Tensor, Tensor]:
-    ratios = _ratio(log_ratios)
-    clipped = _pessimistic(ratios, advantages, 1 - low, 1 + high)
-    clipped = clipped if dual is None else torch.where(advantages < 0, clipped.clamp(max=dual), clipped)
-    return -advantages * clipped, (clipped != ratios) & (advantages != 0)
+def _per_response(values: Tensor, lengths: Sequence[int], mean: bool = False) -> Tensor:
+    """Each token gets the sum, or the mean, of the values of its response."""
+    counts = torch.tensor(lengths, device=values.device)
+    totals = torch.stack([response.sum() for response in values.split(list(lengths))])
+    if mean:
+        totals = totals / counts.clamp(min=1)
+    return totals.repeat_interleave(counts, output_size=len(values))
 
 
 def drift(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
@@ -59,6 +75,7 @@ def drift(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> Tensor:
+    """The critic's loss: half the squared error, or that of the clipped value if it is larger."""
     error = (values - returns).square()
     if clip is not None:
         clipped = old_values + (values - old_values).clamp(-clip, clip)
@@ -66,11 +83,31 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float 
     return error / 2
 
 
-def token_weights(lengths: Sequence[int], reduction: Reduction, limit: int) -> list[float]:
-    """The weight of one token of each response in an update's loss; `limit` is the most that a response may have.
+def importance_weights(log_ratios: Tensor, lengths: Sequence[int], config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
+    """Correct for a sampler that differs slightly from the trainer, by rounding or by having older weights.
 
-    `lengths` covers the whole update on all ranks, so weighted sums add up to the same loss however it is cut.
+    `log_ratios` are log(trainer / sampler). Returns each token's weight, and whether the limit has changed it.
     """
+    if config.correction == "none":
+        return torch.ones_like(log_ratios), torch.zeros_like(log_ratios, dtype=torch.bool)
+    if config.correction in ("sequence_truncate", "sequence_mask"):
+        log_ratios = _per_response(log_ratios, lengths)
+    weights = _ratio(log_ratios)
+    limit = config.correction_limit
+    if config.correction in ("token_truncate", "sequence_truncate"):
+        return weights.clamp(max=limit), weights > limit
+    outside = (weights > limit) | (weights < 1 / limit)
+    return weights * ~outside, outside
+
+
+def token_weights(lengths: Sequence[int], reduction: Reduction, max_new_tokens: int) -> list[float]:
+    """For each response, the weight that one of its tokens has in the loss of an update.
+
+    Here `lengths` covers the whole minibatch on all ranks. So the weighted sums of the micro-batches add up to the
+    same loss however the minibatch is cut.
+    """
+    responses = len(lengths)
     if reduction == "sequence_mean":
-        return [1 / (max(1, length) * len(lengths)) for length in lengths]
-    return [1 / max(1, sum(lengths) if reduction == "token_mean" else limit * len(lengths))] * len(lengths)
+        return [1 / (max(1, length) * responses) for length in lengths]
+    denominator = sum(lengths) if reduction == "token_mean" else max_new_tokens * responses
+    return [1 / max(1, denominator)] * responses

@@ -12,4 +12,6 @@ def rate_factor(step: int, last_step: int, config: OptimConfig) -> float:
     progress = (step - 1 - config.warmup_steps) / (last_step - config.warmup_steps)
     if config.schedule == "linear":
         return 1 - progress
-    return (1 + math.cos(math.pi * progress)) / 2 if config.schedule == "cosine" else 1.0
+    if config.schedule == "cosine":
+        return (1 + math.cos(math.pi * progress)) / 2
+    return 1.0

@@ -1,12 +1,14 @@
 """The algorithm section and its presets."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from lightrft_like.config.base import Section
 from lightrft_like.config.importing import is_import_path
-from lightrft_like.errors import suggestion
+from lightrft_like.config.user_functions import FunctionName, FunctionOptions, UserFunction
+from lightrft_like.errors import UserError, suggestion
 
 KLEstimator = Literal["k1", "k2", "k3"]
 Reduction = Literal["sequence_mean", "token_mean", "constant"]
@@ -17,6 +19,16 @@ Preset = Literal[
 ]  # fmt: skip
 ADVANTAGES = ("group", "centred", "leave_one_out", "reward", "best", "gae")
 LOSSES = ("ppo", "gspo", "gmpo", "cispo", "cpgd", "likelihood")
+
+# What a user's function may take. One with `**kwargs` gets the basic inputs, and the others only if it names them.
+_BASIC_LOSS_INPUTS = ("logprobs", "old_logprobs", "advantages", "lengths")
+_FURTHER_LOSS_INPUTS = ("entropy", "reference_logprobs", "log_metric")
+_BASIC_ADVANTAGE_INPUTS = ("rewards", "lengths", "token_rewards")
+_FURTHER_ADVANTAGE_INPUTS = (
+    "rewards_by_name", "completion_ids", "truncated", "old_logprobs", "entropy", "reference_logprobs", "progress",
+    "log_metric",
+)  # fmt: skip
+_REFERENCE_FIELDS = ("kl_estimator", "reference_refresh_every")  # they act wherever there is a reference model
 
 _KL_AS_REWARD = {"kl_in": "reward", "kl_estimator": "k1"}
 _PER_TOKEN = {"reduction": "token_mean", "kl_coef": 0}
@@ -49,13 +61,15 @@ class AlgorithmConfig(Section):
     reward_norm: Literal["none", "running_scale", "running", "step"] = "none"
     """Divide rewards by their deviation so far; or standardise them, over the run so far or over the step."""
     reward_clip: PositiveFloat | None = None
-    """Rewards are then clipped to +- this."""
+    """After `reward_norm`, rewards are clipped to +- this."""
     dynamic_sampling: bool = False
     """Replace groups whose rewards are all equal by new prompts."""
     max_refills: PositiveInt = 8
     """Further rounds of sampling in a step, after which it makes do with the groups that it has."""
-    advantage: str = "group"
-    """group, centred, leave_one_out, reward, best, gae (which trains a critic), or your own module:function."""
+    advantage: FunctionName = "group"
+    """group, centred, leave_one_out, reward, best, gae (which trains a critic), or your own file.py:function."""
+    advantage_kwargs: FunctionOptions = {}
+    """Keyword arguments for your own advantage function."""
     std_epsilon: PositiveFloat = 1e-6
     """Added to a group's standard deviation."""
     quantiles: tuple[Share, Share] = (0.7, 0.95)
@@ -63,15 +77,17 @@ class AlgorithmConfig(Section):
     whiten_advantages: bool = False
     """Standardise advantages over all tokens of the step."""
     advantage_clip: PositiveFloat | None = None
-    """Advantages are then clipped to +- this."""
+    """After any whitening, advantages are clipped to +- this."""
     mask_truncated: bool = False
     """Responses that reached the limit on tokens or turns count in the baseline, and are not trained."""
-    loss: str = "ppo"
-    """ppo, gspo, gmpo, cispo, cpgd, likelihood, or your own module:function."""
+    loss: FunctionName = "ppo"
+    """ppo, gspo, gmpo, cispo, cpgd, likelihood, or your own file.py:function."""
+    loss_kwargs: FunctionOptions = {}
+    """Keyword arguments for your own loss function."""
     clip: float = Field(default=0.2, gt=0, lt=1)
     """The policy ratio is clipped below at 1 - this; under `gmpo`, its logarithm at minus this."""
     clip_high: PositiveFloat | None = None
-    """Likewise above. Default: `clip`."""
+    """The policy ratio is clipped above at 1 + this; under `gmpo`, its logarithm at this. Default: `clip`."""
     dual_clip: float | None = Field(default=None, gt=1)
     """For `ppo`: with a negative advantage, the ratio counts as at most this."""
     drift_coef: NonNegativeFloat = 0.0
@@ -95,7 +111,7 @@ class AlgorithmConfig(Section):
     correction_limit: float = Field(default=2.0, gt=1)
     """A weight is capped at this; or, in the masking modes, set to 0 above it or below its inverse."""
     kl_coef: NonNegativeFloat = 0.04
-    """Weight of the KL to the starting model. At 0 no reference model is loaded."""
+    """Weight of the KL to the starting model. At 0 no reference model is loaded, unless your own function needs it."""
     kl_in: Literal["loss", "reward"] = "loss"
     """Where the KL term enters."""
     kl_estimator: KLEstimator = "k3"
@@ -122,54 +138,91 @@ class AlgorithmConfig(Section):
     def _fill_from_preset(cls, values: Any) -> Any:
         if isinstance(values, str):
             values = {"name": values}
-        return {**PRESETS.get(str(values.get("name")), {}), **values} if isinstance(values, dict) else values
+        if not isinstance(values, dict):
+            return values
+        return PRESETS.get(str(values.get("name")), {}) | values
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         for key, known in (("advantage", ADVANTAGES), ("loss", LOSSES)):
-            if (value := getattr(self, key)) not in known and not is_import_path(value):
+            value = getattr(self, key)
+            if value not in known and not is_import_path(value):
                 raise ValueError(f"{key}: expected {', '.join(known)} or module:function.{suggestion(value, known)}")
-        for unused, names, reason in self._conditions():
-            if unused:
-                self.refuse_unused(names.split(), reason, PRESETS[self.name])
+        for is_unused, names, reason in self._unused_fields():
+            if is_unused:
+                self.refuse_unused(names, reason, PRESETS[self.name])
         if self.kl_coef and (self.kl_in, self.kl_estimator) == ("loss", "k1"):
             raise ValueError("kl_estimator: in the loss, k1 has no gradient on average; take k2 or k3")
         if self.loss in ("gspo", "gmpo") and self.high_entropy_share < 1:
             raise ValueError(f"high_entropy_share: the loss '{self.loss}' has one ratio for all tokens of a response")
         return self
 
-    def _conditions(self) -> list[tuple[bool, str, str]]:
-        """When which fields would be ignored, and why."""
-        advantage, loss = f"with advantage '{self.advantage}'", f"with loss '{self.loss}'"
+    def _unused_fields(self) -> list[tuple[bool, Sequence[str], str]]:
+        """Each entry has a condition, the fields that would be ignored under it, and the reason to give the user."""
+        with_advantage = f"with advantage '{self.advantage}'"
+        with_loss = f"with loss '{self.loss}'"
+        ignores_scale = self.advantage in ("group", "best") and not self.reward_clip
+        is_built_in = self.advantage in ADVANTAGES and self.loss in LOSSES
         return [
-            (self.advantage != "group", "std_epsilon", advantage),
-            (self.advantage != "best", "quantiles", advantage),
-            (self.advantage == "best", "whiten_advantages advantage_clip kl_in", advantage),
-            (
-                self.advantage in ("group", "best") and not self.reward_clip,
-                "reward_norm",
-                f"{advantage}, which has no scale",
-            ),
-            (not self.has_critic, "gamma gae_lambda value_clip critic_warmup_steps", "without a critic"),
-            (self.loss not in ("ppo", "gspo", "gmpo", "cpgd"), "clip", loss),
-            (self.loss not in ("ppo", "gspo", "gmpo", "cpgd", "cispo"), "clip_high", loss),
-            (self.loss != "ppo", "dual_clip", loss),
-            (self.kl_coef == 0, "kl_in kl_estimator kl_target reference_refresh_every", "at kl_coef 0"),
-            (self.kl_target is None, "kl_horizon", "without kl_target"),
-            (not self.reference_refresh_every, "reference_mix", "without reference_refresh_every"),
-            (self.correction == "none", "correction_limit", "with correction 'none'"),
-            (not self.overlong_buffer, "overlong_penalty", "without overlong_buffer"),
-            (not self.dynamic_sampling, "max_refills", "without dynamic_sampling"),
-            (not self.replay_groups, "replay_max_age replay_priority", "without replay_groups"),
+            (self.advantage != "group", ["std_epsilon"], with_advantage),
+            (self.advantage != "best", ["quantiles"], with_advantage),
+            (self.advantage == "best", ["whiten_advantages", "advantage_clip", "kl_in"], with_advantage),
+            (self.advantage in ADVANTAGES, ["advantage_kwargs"], f"{with_advantage}; it is for your own function"),
+            (ignores_scale, ["reward_norm"], f"{with_advantage}, which has no scale"),
+            (not self.has_critic, ["gamma", "gae_lambda", "value_clip", "critic_warmup_steps"], "without a critic"),
+            (self.loss not in ("ppo", "gspo", "gmpo", "cpgd"), ["clip"], with_loss),
+            (self.loss not in ("ppo", "gspo", "gmpo", "cpgd", "cispo"), ["clip_high"], with_loss),
+            (self.loss != "ppo", ["dual_clip"], with_loss),
+            (self.loss in LOSSES, ["loss_kwargs"], f"{with_loss}; it is for your own function"),
+            (self.kl_coef == 0, ["kl_in", "kl_target"], "at kl_coef 0"),
+            (self.kl_coef == 0 and is_built_in, _REFERENCE_FIELDS, "at kl_coef 0"),  # else see `check_user_functions`
+            (self.kl_target is None, ["kl_horizon"], "without kl_target"),
+            (not self.reference_refresh_every, ["reference_mix"], "without reference_refresh_every"),
+            (self.correction == "none", ["correction_limit"], "with correction 'none'"),
+            (not self.overlong_buffer, ["overlong_penalty"], "without overlong_buffer"),
+            (not self.dynamic_sampling, ["max_refills"], "without dynamic_sampling"),
+            (not self.replay_groups, ["replay_max_age", "replay_priority"], "without replay_groups"),
         ]
 
     def needs_groups(self) -> list[str]:
-        """The settings that compare a prompt's samples with each other."""
-        relative = self.advantage in ("group", "centred", "leave_one_out", "best")
-        return [f"a group baseline (advantage '{self.advantage}')"] * relative + [
-            "dynamic sampling"
-        ] * self.dynamic_sampling
+        """The settings that compare a prompt's samples with each other, in words."""
+        settings = []
+        if self.advantage in ("group", "centred", "leave_one_out", "best"):
+            settings.append(f"a group baseline (advantage '{self.advantage}')")
+        if self.dynamic_sampling:
+            settings.append("dynamic sampling")
+        return settings
 
     @property
     def has_critic(self) -> bool:
         return self.advantage == "gae"
+
+    # The methods below import the user's code. Validation calls none, so a stored run opens without that code.
+
+    def user_loss(self) -> UserFunction | None:
+        if self.loss in LOSSES:
+            return None
+        return UserFunction(self.loss, "algorithm.loss", _BASIC_LOSS_INPUTS, _FURTHER_LOSS_INPUTS, self.loss_kwargs)
+
+    def user_advantage(self) -> UserFunction | None:
+        if self.advantage in ADVANTAGES:
+            return None
+        inputs = (_BASIC_ADVANTAGE_INPUTS, _FURTHER_ADVANTAGE_INPUTS)
+        return UserFunction(self.advantage, "algorithm.advantage", *inputs, self.advantage_kwargs)
+
+    @property
+    def needs_reference(self) -> bool:
+        if self.kl_coef > 0:
+            return True
+        functions = (self.user_loss(), self.user_advantage())
+        return any(function is not None and "reference_logprobs" in function.inputs for function in functions)
+
+    def check_user_functions(self) -> None:
+        """Refuse a function that cannot be called, and settings for a reference model that nothing needs."""
+        self.user_loss()
+        self.user_advantage()
+        if not self.needs_reference:
+            try:
+                self.refuse_unused(_REFERENCE_FIELDS, "at kl_coef 0", PRESETS[self.name])
+            except ValueError as error:
+                raise UserError(f"algorithm.{error}") from None

@@ -131,7 +131,7 @@ class OnlineTrainerConfig(TrainerConfig):
 
     @property
     def has_reference(self) -> bool:
-        return self.algorithm.kl_coef > 0
+        return self.algorithm.needs_reference
 
     def _check_command(self, evaluates: bool) -> None:
         algorithm = self.algorithm

@@ -13,13 +13,32 @@ from typing import Any
 from lightrft_like.errors import UserError, suggestion
 
 
+class PassedFunction(str):
+    """The name of a function that was passed from Python, which keeps hold of the function itself.
+
+    A stored configuration gets only the name. That could not give back a lambda, or the arguments of a partial.
+    """
+
+    function: Callable[..., Any]
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "PassedFunction":
+        name = cls(name_of(function))
+        name.function = function
+        return name
+
+
 def is_import_path(name: str) -> bool:
+    if isinstance(name, PassedFunction):
+        return True
     location, colon, _ = name.rpartition(":")
     return bool(colon) and (location.endswith(".py") or location.partition(".")[0].isidentifier())
 
 
 def import_function(name: str, key: str) -> Callable[..., Any]:
     """`key` is the setting that names it."""
+    if isinstance(name, PassedFunction):
+        return name.function
     if not is_import_path(name):
         raise UserError(f"{key}: expected module:name or file.py:name, not '{name}'")
     location, _, attribute = name.rpartition(":")

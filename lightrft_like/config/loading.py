@@ -115,7 +115,8 @@ def read_tree(source: ConfigLike) -> dict[str, Any]:
         # Keys that the user left open stay open, for config/defaults.py.
         tree = source.dump_with_secrets(exclude_unset=True)
         # The algorithm is spelled out, as `load` expects of a preset.
-        return tree | {"algorithm": source.algorithm.model_dump(mode="json")}
+        # It is copied and not dumped, since a dump keeps only the name of a function that was passed from Python.
+        return tree | {"algorithm": plain(dict(source.algorithm), "algorithm")}
     return plain(source, "the configuration") if isinstance(source, Mapping) else _read(Path(source))
 
 

@@ -88,7 +88,7 @@ class ExperienceMaker:
     def _generate(self, sample: Callable[[], None]) -> None:
         """Give the engine the actor's weights, and run `sample`. A signal abandons it."""
         with self.phase("sample"), self.engine.awake(self.actor):
-            if self.engine.alone:
+            if self.engine.interruptible:
                 self.world.unless_stopped(sample)
             else:
                 self.world.unless_stopped(partial(self._sample_with_other_ranks, sample), at_once=False)
@@ -100,7 +100,7 @@ class ExperienceMaker:
         except Exception:
             self.world.stop.request()
             # After the request to stop, `collect` raises Abandoned on all of these ranks.
-            wait([stopping.in_thread(self.engine.collect)], stopping.MEETING_SECONDS)
+            wait([stopping.in_thread(self.engine.collect)], stopping.WAIT_FOR_PEERS_SECONDS)
             raise
         self.engine.collect()  # another rank may have failed after its last sample, and be waiting here
 

@@ -1,93 +1,167 @@
-"""What a run keeps from one step for later ones: samples that wait or are replayed, and prompts' pass rates.
+"""The replay buffer: it cuts a step's samples into minibatches, and keeps samples for later steps.
 
 It is the same on every rank. A step changes it only at its end, so a step that is abandoned leaves no trace.
 """
 
 import base64
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from lightrft_like.config import AlgorithmConfig
-from lightrft_like.data.types import Group, Media, Prompt, Rollout
-
-_LASTING = ("sampler_logprobs", "token_rewards")  # the other arrays depend on the weights of the moment
-_LEAST_CHANCE = 0.1  # a prompt that is out of reach, or mastered, may not stay so
+from lightrft_like.config import AlgorithmConfig, OptimConfig
+from lightrft_like.data.types import Group, Media, Prompt, Rollout, computed, select
 
 
 @dataclass(frozen=True)
-class Batch:
+class StepBatch:
     """One step's new groups, and the metrics of all that was sampled for them."""
 
     groups: list[Group]
-    record: dict[str, Any]
+    metrics: dict[str, Any]
 
 
-def afresh(group: Group) -> Group:
-    """A copy for one use, which holds on to no media and to nothing that was computed from it."""
-    rollouts = [
-        replace(r, arrays={n: a for n, a in r.arrays.items() if n in _LASTING}, context=r.context and r.context.light())
-        for r in group.rollouts
-    ]
-    return replace(group, prompt=group.prompt.light(), rollouts=rollouts)
+class _Entry(NamedTuple):
+    group: Group
+    priority: float  # its mean absolute advantage, when it was last trained on
 
 
-@dataclass
-class Memory:
-    waiting: list[Batch] = field(default_factory=list)
-    replay: list[tuple[Group, float]] = field(default_factory=list)  # each with its mean absolute advantage
-    pass_rates: dict[int, float] = field(default_factory=dict)  # by row
+class ReplayBuffer:
+    """By default it keeps nothing from one step to the next, and training is on-policy."""
 
-    def chance(self, row: int) -> float:
-        """In proportion to the variance of a pass, which is what a group baseline learns from."""
-        rate = self.pass_rates.get(row, 0.5)
-        return max(_LEAST_CHANCE, 4 * rate * (1 - rate))
+    def __init__(self, algorithm: AlgorithmConfig, optim: OptimConfig, seed: int) -> None:
+        self.algorithm = algorithm
+        self.optim = optim
+        self.seed = seed
+        self.queued: list[StepBatch] = []  # under rollout.sync_every: sampled already, for the coming steps
+        self._entries: list[_Entry] = []  # under algorithm.replay_groups: trained on already
 
-    def note_passes(self, groups: Sequence[Group], threshold: float) -> None:
-        """The latest visit counts as much as all earlier ones."""
-        for group in groups:
-            if passes := [rollout.reward >= threshold for rollout in group.rollouts if rollout.reward is not None]:
-                rate = sum(passes) / len(passes)
-                self.pass_rates[group.row] = (self.pass_rates.get(group.row, rate) + rate) / 2
-
-    def recall(self, config: AlgorithmConfig, seed: Sequence[int]) -> list[Group]:
-        """Distinct groups, drawn by priority."""
-        if not self.replay:
+    def sample(self, step: int) -> list[Group]:
+        """Up to `replay_groups` distinct groups of earlier steps, drawn by priority."""
+        if not self._entries:
             return []
-        # The largest log-priorities, after Gumbel noise, are a draw without replacement.
-        keys = config.replay_priority * np.log([size + 1e-6 for _, size in self.replay])
-        keys += np.random.default_rng(seed).gumbel(size=len(keys))
-        return [afresh(self.replay[index][0]) for index in sorted(np.argsort(-keys)[: config.replay_groups])]
+        # The Gumbel-top-k trick: the largest log-priorities, after Gumbel noise, are a draw without replacement.
+        keys = self.algorithm.replay_priority * np.log([entry.priority + 1e-6 for entry in self._entries])
+        keys += np.random.default_rng((self.seed, step)).gumbel(size=len(keys))
+        drawn = np.argsort(-keys)[: self.algorithm.replay_groups]
+        return [reusable_copy(self._entries[index].group) for index in sorted(drawn)]
 
-    def remember(self, groups: Sequence[Group], step: int, config: AlgorithmConfig) -> None:
-        """Keep what has been trained on, with its latest advantages, if the next step may still replay it."""
-        kept = {(group.step, group.slot): (group, size) for group, size in self.replay}
-        for group in groups if config.replay_groups else ():
-            size = torch.cat([rollout.arrays["advantages"] for rollout in group.rollouts]).abs().mean().item()
-            kept[group.step, group.slot] = afresh(group), size
-        self.replay = [entry for entry in kept.values() if step + 1 - entry[0].step <= config.replay_max_age]
+    def minibatches(self, groups: Sequence[Group], step: int) -> Iterator[list[Group]]:
+        """One for each update of the step. Their sizes differ by at most one sample.
+
+        Groups are shuffled whole, so that the samples of a minibatch still share their prompts.
+        """
+        random = np.random.default_rng((self.seed, step))
+        updates = self.optim.updates_per_step
+        for _ in range(self.optim.epochs_per_step):
+            order = random.permutation(len(groups)) if updates > 1 else range(len(groups))
+            rollouts = [rollout for index in order for rollout in groups[index].rollouts]
+            for update in range(updates):
+                start = len(rollouts) * update // updates
+                stop = len(rollouts) * (update + 1) // updates
+                members = set(rollouts[start:stop])
+                if members:
+                    yield select(groups, members.__contains__)
+
+    def add(self, groups: Sequence[Group], queued: list[StepBatch], step: int) -> None:
+        """End a step: keep the `groups` that it trained on for replay, and the batches `queued` for the next steps."""
+        self.queued = queued
+        if not self.algorithm.replay_groups:
+            return
+        # A group that was replayed takes the place of its old entry, with its new priority.
+        entries = {(entry.group.step, entry.group.slot): entry for entry in self._entries}
+        for group in groups:
+            advantages = torch.cat([computed(rollout.advantages) for rollout in group.rollouts])
+            entries[group.step, group.slot] = _Entry(reusable_copy(group), advantages.abs().mean().item())
+        oldest_step = step + 1 - self.algorithm.replay_max_age
+        self._entries = [entry for entry in entries.values() if entry.group.step >= oldest_step]
 
     def to_json(self) -> dict[str, Any]:
+        """Its part of a checkpoint's experience.json."""
+        user_advantage = self.algorithm.user_advantage()
+        each_reward = user_advantage is not None and "rewards_by_name" in user_advantage.inputs
         return {
-            "waiting": [{"groups": list(map(_group_to_json, b.groups)), "record": b.record} for b in self.waiting],
-            "replay": [{"group": _group_to_json(group), "size": size} for group, size in self.replay],
-            "pass_rates": list(self.pass_rates.items()),
+            "waiting": [
+                {"groups": [_group_to_json(group, each_reward) for group in batch.groups], "record": batch.metrics}
+                for batch in self.queued
+            ],
+            "replay": [
+                {"group": _group_to_json(entry.group, each_reward), "size": entry.priority} for entry in self._entries
+            ],
         }
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Memory":
-        return cls(
-            [Batch(list(map(_group_from_json, batch["groups"])), batch["record"]) for batch in stored["waiting"]],
-            [(_group_from_json(entry["group"]), entry["size"]) for entry in stored["replay"]],
-            dict(stored["pass_rates"]),
-        )
+    def load_json(self, stored: dict[str, Any]) -> None:
+        self.queued = [
+            StepBatch([_group_from_json(group) for group in batch["groups"]], batch["record"])
+            for batch in stored["waiting"]
+        ]
+        self._entries = [_Entry(_group_from_json(entry["group"]), entry["size"]) for entry in stored["replay"]]
+
+
+def reusable_copy(group: Group) -> Group:
+    """A copy for a later step: without media, and without what was computed from the weights of an earlier one."""
+    group = group.without_media()
+    outdated = ("old_logprobs", "entropy", "reference_logprobs", "values", "advantages", "returns", "high_entropy")
+    cleared: dict[str, Any] = dict.fromkeys(outdated)
+    group.rollouts = [replace(rollout, **cleared) for rollout in group.rollouts]
+    return group
+
+
+def _group_to_json(group: Group, each_reward: bool) -> dict[str, Any]:
+    return {
+        "row": group.row,
+        "slot": group.slot,
+        "step": group.step,
+        "holder": group.media_rank,
+        "prompt": _prompt_to_json(group.prompt),
+        "rollouts": [_rollout_to_json(rollout, each_reward) for rollout in group.rollouts],
+    }
+
+
+def _group_from_json(stored: dict[str, Any]) -> Group:
+    return Group(
+        _prompt_from_json(stored["prompt"]),
+        [_rollout_from_json(rollout) for rollout in stored["rollouts"]],
+        row=stored["row"],
+        slot=stored["slot"],
+        step=stored["step"],
+        media_rank=stored["holder"],
+    )
+
+
+def _rollout_to_json(rollout: Rollout, each_reward: bool) -> dict[str, Any]:
+    arrays = {"sampler_logprobs": rollout.sampler_logprobs, "token_rewards": rollout.token_rewards}
+    stored = {
+        "ids": rollout.ids,
+        "finish_reason": rollout.finish_reason,
+        "reward": rollout.reward,
+        "covered": rollout.covered,
+        "mask": rollout.mask.int().tolist(),
+        "context": _prompt_to_json(rollout.context) if rollout.context else None,
+        "arrays": {name: array.tolist() for name, array in arrays.items() if array is not None},
+    }
+    return stored | {"rewards": rollout.rewards} if each_reward else stored
+
+
+def _rollout_from_json(stored: dict[str, Any]) -> Rollout:
+    arrays = {name: torch.tensor(values) for name, values in stored["arrays"].items()}
+    return Rollout(
+        stored["ids"],
+        torch.tensor(stored["mask"]).bool(),
+        stored["finish_reason"],
+        reward=stored["reward"],
+        rewards=stored.get("rewards", {}),
+        context=_prompt_from_json(stored["context"]) if stored["context"] else None,
+        covered=stored["covered"],
+        sampler_logprobs=arrays["sampler_logprobs"],
+        token_rewards=arrays.get("token_rewards"),
+    )
 
 
 def _prompt_to_json(prompt: Prompt) -> dict[str, Any]:
-    """The row's own media is read from the data again; an observation's is a PNG."""
+    """The row's own media is read from the dataset again. An observation's picture is stored here, as a PNG."""
     pictures = [base64.b64encode(media.source).decode() for media in prompt.added]
     return {"ids": prompt.ids, "patches": prompt.patches, "pieces": prompt.pieces, "pictures": pictures}
 
@@ -95,25 +169,3 @@ def _prompt_to_json(prompt: Prompt) -> dict[str, Any]:
 def _prompt_from_json(stored: dict[str, Any]) -> Prompt:
     added = [Media("image", base64.b64decode(picture)) for picture in stored["pictures"]]
     return Prompt(stored["ids"], patches=stored["patches"], pieces=stored["pieces"], added=added)
-
-
-def _group_to_json(group: Group) -> dict[str, Any]:
-    rollouts = [
-        {name: getattr(rollout, name) for name in ("ids", "finish_reason", "reward", "covered")}
-        | {"mask": rollout.mask.int().tolist(), "context": rollout.context and _prompt_to_json(rollout.context)}
-        | {"arrays": {name: array.tolist() for name, array in rollout.arrays.items() if name in _LASTING}}
-        for rollout in group.rollouts
-    ]
-    places = {name: getattr(group, name) for name in ("row", "slot", "step", "holder")}
-    return places | {"prompt": _prompt_to_json(group.prompt), "rollouts": rollouts}
-
-
-def _group_from_json(stored: dict[str, Any]) -> Group:
-    rollouts = []
-    for fields in stored["rollouts"]:
-        arrays = {name: torch.tensor(values) for name, values in fields["arrays"].items()}
-        context = fields["context"] and _prompt_from_json(fields["context"])
-        rollouts.append(
-            Rollout(**fields | {"mask": torch.tensor(fields["mask"]).bool(), "arrays": arrays, "context": context})
-        )
-    return replace(Group(**stored), prompt=_prompt_from_json(stored["prompt"]), rollouts=rollouts)

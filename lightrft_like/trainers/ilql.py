@@ -10,11 +10,10 @@ from lightrft_like.algorithms.ilql import ilql_losses
 from lightrft_like.algorithms.shaping import Moments
 from lightrft_like.data.encoding.recorded import reward_of
 from lightrft_like.data.feed import Feed
-from lightrft_like.data.types import Example, Group, Rollout, RowError
+from lightrft_like.data.types import Example, Group, Rollout, RowError, select
 from lightrft_like.data.validation import Survey
 from lightrft_like.errors import UserError
 from lightrft_like.experience.dispatcher import Dispatcher
-from lightrft_like.experience.minibatches import select
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.models.ilql import with_heads
 from lightrft_like.models.loading import ModelLoader
@@ -110,7 +109,7 @@ class IlqlTrainer(OfflineTrainer):
 
     def evaluate(self, step: int, rows: Sequence[int]) -> Record:
         if self.experience_maker:
-            return sampling.evaluate(self.experience_maker, self.job, step, rows)
+            return sampling.evaluate(self.experience_maker, self.job, step, rows, self.last_step)
         return super().evaluate(step, rows)
 
     def score(self, evaluation: Record) -> float | None:

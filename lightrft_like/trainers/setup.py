@@ -34,7 +34,7 @@ from lightrft_like.trainers.job import Job, Trainer
 from lightrft_like.trainers.loop import Loop
 from lightrft_like.trainers.pairs import DpoTrainer, RewardTrainer
 from lightrft_like.trainers.plans import Plan
-from lightrft_like.trainers.ppo import OnlineTrainer
+from lightrft_like.trainers.ppo import PPOTrainer
 from lightrft_like.trainers.process_state import process_restored
 from lightrft_like.trainers.sft import SftTrainer
 
@@ -78,7 +78,7 @@ def _store_base_model(plan: Plan, folder: RunFolder) -> None:
 def make_trainer(plan: Plan, job: Job) -> Trainer:
     match job.config:
         case OnlineTrainerConfig():
-            return OnlineTrainer(job, plan.rewards, plan.tools, plan.environment)
+            return PPOTrainer(job, plan.rewards, plan.tools, plan.environment)
         case SftTrainerConfig():
             return SftTrainer(job)
         case DpoTrainerConfig():

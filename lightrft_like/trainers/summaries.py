@@ -1,15 +1,15 @@
-"""What is reported about a set of scored samples."""
+"""The metrics of a set of scored samples, and a watch for rewards that teach nothing."""
 
 import itertools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean, pstdev
-from typing import Any
 
 from lightrft_like.data.types import Group, Rollout
 from lightrft_like.errors import TrainingError
 from lightrft_like.models.batching import rollouts_of
-from lightrft_like.runs.folder import Record
+from lightrft_like.runs.files import Record
 from lightrft_like.runs.text_metrics import reflections, repetition
 
 log = logging.getLogger(__name__)
@@ -18,40 +18,46 @@ _CONSTANT_STEPS = 5
 
 
 def known_mean(values: Iterable[float | None]) -> float | None:
+    """The mean of the values that are not None."""
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
 
 
-def group_differs(group: Group) -> bool:
+def rewards_differ(group: Group) -> bool:
     return len({rollout.reward for rollout in group.rollouts} - {None}) > 1
 
 
 def trained_ids(rollout: Rollout) -> list[int]:
+    """The model's own tokens, without an episode's observations."""
     return list(itertools.compress(rollout.ids, rollout.mask.tolist())) if rollout.turns else rollout.ids
 
 
 def of_samples(groups: Sequence[Group], logged: Sequence[Mapping[str, list[float]]]) -> Record:
-    """`logged` holds what reward functions passed to `log_metric`."""
+    """`logged` holds what reward functions passed to `log_metric`, with an entry for each rank and call."""
     rollouts = rollouts_of(groups)
-    scored = [rollout.reward for rollout in rollouts if rollout.reward is not None]
-    labels = rollouts[0].rewards if rollouts else ()
-    names = sorted({name for part in logged for name in part})
-    tied = known_mean([not group_differs(group) for group in groups if len(group.rollouts) > 1])
-    return {
-        "reward": known_mean(scored),
-        "reward_std": pstdev(scored) if scored else None,
-        **{f"reward/{label}": known_mean([rollout.rewards[label] for rollout in rollouts]) for label in labels},
-        **{f"logged/{name}": known_mean([value for part in logged for value in part.get(name, ())]) for name in names},
-        "unscored": len(rollouts) - len(scored),
-        **{f"unscored/{label}": sum(rollout.rewards[label] is None for rollout in rollouts) for label in labels},
-        "completion_tokens": sum(rollout.trained for rollout in rollouts),
-        "completion_length": known_mean([rollout.trained for rollout in rollouts]),
-        "truncated": known_mean([rollout.truncated for rollout in rollouts]),
-        "repetition": known_mean([repetition(trained_ids(rollout)) for rollout in rollouts]),
-        "reflection": known_mean([reflections(rollout.text, rollout.turns) > 0 for rollout in rollouts]),
-        **({} if tied is None else {"tied_groups": tied}),
-        **(_of_episodes(rollouts) if rollouts and rollouts[0].turns else {}),
-    }
+    rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
+    reward_names = list(rollouts[0].rewards) if rollouts else []
+
+    metrics: Record = {"reward": known_mean(rewards), "reward_std": pstdev(rewards) if rewards else None}
+    for name in reward_names:
+        metrics[f"reward/{name}"] = known_mean(rollout.rewards[name] for rollout in rollouts)
+    for name in sorted({name for entry in logged for name in entry}):
+        metrics[f"logged/{name}"] = known_mean(value for entry in logged for value in entry.get(name, ()))
+    metrics["unscored"] = len(rollouts) - len(rewards)
+    for name in reward_names:
+        metrics[f"unscored/{name}"] = sum(rollout.rewards[name] is None for rollout in rollouts)
+
+    metrics["completion_tokens"] = sum(rollout.trained for rollout in rollouts)
+    metrics["completion_length"] = known_mean(rollout.trained for rollout in rollouts)
+    metrics["truncated"] = known_mean(rollout.truncated for rollout in rollouts)
+    metrics["repetition"] = known_mean(repetition(trained_ids(rollout)) for rollout in rollouts)
+    metrics["reflection"] = known_mean(reflections(rollout.text, rollout.turns) > 0 for rollout in rollouts)
+    ties = [not rewards_differ(group) for group in groups if len(group.rollouts) > 1]
+    if ties:
+        metrics["tied_groups"] = fmean(ties)
+    if rollouts and rollouts[0].turns:
+        metrics |= _of_episodes(rollouts)
+    return metrics
 
 
 def _of_episodes(rollouts: Sequence[Rollout]) -> Record:
@@ -62,17 +68,40 @@ def _of_episodes(rollouts: Sequence[Rollout]) -> Record:
     }
 
 
-def watch_rewards(groups: Sequence[Group], state: dict[str, Any]) -> None:
-    """Stop when nothing gets scored, and warn of a reward that never tells two samples apart."""
-    rollouts = rollouts_of(groups)
-    state["unscored_steps"] = 0 if any(r.reward is not None for r in rollouts) else state["unscored_steps"] + 1
-    if state["unscored_steps"] >= _MAX_UNSCORED_STEPS:
-        raise TrainingError(f"for {_MAX_UNSCORED_STEPS} steps every reward was None or NaN, so nothing can be learnt")
-    for label in rollouts[0].rewards if rollouts else ():
-        steps = state["constant_steps"].get(label, 0)
-        if steps is not None:  # None once it has varied
-            values = {rollout.rewards[label] for rollout in rollouts}
-            varied = len(values) > 1 or len(rollouts) == 1 or values == {None}  # such a function may only log
-            state["constant_steps"][label] = None if varied else steps + 1
-            if state["constant_steps"][label] == _CONSTANT_STEPS:
-                log.warning("The reward '%s' has not varied in %d steps, so it teaches nothing.", label, steps + 1)
+def add_logged(metrics: Record, logged: Mapping[str, float | None], source: str) -> None:
+    """Add what a user's loss or advantage has logged. If a name is taken already, it gets the `source` in front."""
+    for name, value in logged.items():
+        key = f"logged/{name}"
+        metrics[f"logged/{source}_{name}" if key in metrics else key] = value
+
+
+@dataclass
+class RewardWatch:
+    """Stops a run in which nothing gets scored, and warns of a reward that never tells two samples apart."""
+
+    unscored_steps: int = 0  # in a row
+    constant_steps: dict[str, int | None] = field(default_factory=dict)  # by reward; None once it has varied
+
+    def check(self, groups: Sequence[Group]) -> None:
+        rollouts = rollouts_of(groups)
+        any_scored = any(rollout.reward is not None for rollout in rollouts)
+        self.unscored_steps = 0 if any_scored else self.unscored_steps + 1
+        if self.unscored_steps >= _MAX_UNSCORED_STEPS:
+            raise TrainingError(
+                f"for {_MAX_UNSCORED_STEPS} steps every reward was None or NaN, so nothing can be learnt"
+            )
+        if rollouts:
+            for name in rollouts[0].rewards:
+                self._check_varies(name, [rollout.rewards[name] for rollout in rollouts])
+
+    def _check_varies(self, name: str, values: list[float | None]) -> None:
+        steps = self.constant_steps.get(name, 0)
+        if steps is None:
+            return
+        only_logs = set(values) == {None}  # a function that never scores is there to call `log_metric`
+        if len(set(values)) > 1 or len(values) == 1 or only_logs:
+            self.constant_steps[name] = None
+            return
+        self.constant_steps[name] = steps + 1
+        if steps + 1 == _CONSTANT_STEPS:
+            log.warning("The reward '%s' has not varied in %d steps, so it teaches nothing.", name, _CONSTANT_STEPS)

@@ -1,126 +1,153 @@
-"""One optimizer update of the actor or the critic, and the figures that it yields."""
+"""One optimizer update of the actor or the critic on a minibatch, and the metrics that it yields."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from lightrft_like.algorithms.correction import importance_weights
 from lightrft_like.algorithms.kl import estimate_kl
-from lightrft_like.algorithms.losses import drift, policy_loss, token_weights, value_loss
+from lightrft_like.algorithms.losses import drift, importance_weights, policy_loss, token_weights, value_loss
 from lightrft_like.config import AlgorithmConfig, RolloutConfig
-from lightrft_like.config.algorithm import LOSSES
-from lightrft_like.config.importing import import_function
-from lightrft_like.data.types import Group, Rollout
+from lightrft_like.data.types import Group, Rollout, computed, select
 from lightrft_like.errors import TrainingError, UserError
+from lightrft_like.experience.advantages import has_advantage
 from lightrft_like.experience.dispatcher import Dispatcher
-from lightrft_like.experience.minibatches import select
+from lightrft_like.experience.logged import LoggedMeans, logged_means
 from lightrft_like.models.batching import MicroBatch, rollouts_of
-from lightrft_like.rewards.calling import call_with
 from lightrft_like.runs.folder import Record
 from lightrft_like.strategies import Learner
 
-_GAP_LIMITS = {torch.float32: 0.02, torch.bfloat16: 0.2}
+_DEFAULT_MAX_GAP = {torch.float32: 0.02, torch.bfloat16: 0.2}  # between the sampler's log-probs and the trainer's
+# A metric is added up over a step's micro-batches, updates and ranks, and then divided by one of these counts.
+_METRICS_BY_COUNT = {
+    "measured_tokens": ("kl", "entropy"),
+    "tokens": ("clip_fraction", "importance_weight", "importance_limited"),
+    "checked_tokens": ("logprob_gap",),
+    "updates": ("loss", "aux_loss", "grad_norm"),
+    "critic_updates": ("value_loss", "critic_grad_norm"),
+}
+
+
+@dataclass(frozen=True)
+class LossWeights:
+    """What turns per-token losses into the loss of a whole minibatch. Each tensor is [trained tokens]."""
+
+    samples: int
+    tokens: dict[Rollout, Tensor]
+    policy_tokens: dict[Rollout, Tensor]  # for the policy loss, which may cover only the tokens of high entropy
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    """A micro-batch's responses, laid end to end. Each tensor is [trained tokens], on the device."""
+
+    lengths: list[int]
+    advantages: Tensor
+    sampler_logprobs: Tensor
+    old_logprobs: Tensor | None  # None if this pass is the step's first, and so gives them itself
+    reference_logprobs: Tensor | None
+    weights: Tensor
+    policy_weights: Tensor
+    hot: Tensor  # 1 for a first token that FIRE drew at its own temperature, else 0
+    checked: Tensor  # 1 where the sampler had this step's weights and temperature, so that the log-probs must agree
 
 
 class Updater:
     def __init__(
-        self, algorithm: AlgorithmConfig, rollout: RolloutConfig, aux_coef: float, dispatcher: Dispatcher, suspects: str
+        self,
+        algorithm: AlgorithmConfig,
+        rollout: RolloutConfig,
+        aux_loss_coef: float,
+        dispatcher: Dispatcher,
+        logprob_gap_causes: str,
     ) -> None:
-        self.algorithm, self.rollout, self.dispatcher, self.world = algorithm, rollout, dispatcher, dispatcher.world
-        self.aux_coef, self.suspects = aux_coef, suspects
-        self.own_loss = None if algorithm.loss in LOSSES else import_function(algorithm.loss, "algorithm.loss")
-        self.max_gap = rollout.max_logprob_gap or _GAP_LIMITS[dispatcher.strategy.dtype]
+        self.algorithm = algorithm
+        self.rollout = rollout
+        self.aux_loss_coef = aux_loss_coef
+        self.dispatcher = dispatcher
+        self.world = dispatcher.world
+        self.logprob_gap_causes = logprob_gap_causes
+        self.max_gap = rollout.max_logprob_gap or _DEFAULT_MAX_GAP[dispatcher.strategy.dtype]
+        self.user_loss = algorithm.user_loss()
+        self._logged = LoggedMeans("algorithm.loss")
         self._sums: dict[str, float] = defaultdict(float)  # over the step's updates and all ranks
-        self._entropies: dict[Rollout, Tensor] = {}  # from this rank's passes, where no earlier pass gave them
+        self._entropies: dict[Rollout, Tensor] = {}  # from this rank's updates, where no earlier pass gave them
+
+    def update_actor(self, actor: Learner, groups: list[Group], step: int, rate: float | None, kl_coef: float) -> None:
+        """Without a learning `rate`, as in the critic's warm-up, the actor is only measured."""
+        weights = self._loss_weights(groups)  # before samples are skipped, since they count in the denominator
+        to_run = self.with_gradient(groups, kl_coef)
+        if not to_run:  # one sample still runs, so that the engine is checked on every step
+            to_run = select(groups, lambda rollout: rollout is groups[0].rollouts[0])
+
+        sums: dict[str, Tensor] = {}
+        for batch in self.dispatcher.batches(actor, to_run):
+            with torch.set_grad_enabled(rate is not None):
+                results = self._actor_loss(actor, batch, weights, step, kl_coef)
+            if rate is not None:
+                actor.backward(results["loss"])
+            for name, value in results.items():
+                sums[name] = sums.get(name, 0) + value.detach()
+
+        totals = self._add_from_all_ranks(sums)
+        self._check_gap(totals["logprob_gap"] / max(1, totals["checked_tokens"]))
+        self._sums["grad_norm"] += 0.0 if rate is None else actor.step(rate)
+        self._sums["updates"] += 1
 
     def with_gradient(self, groups: list[Group], kl_coef: float) -> list[Group]:
         """The samples that an update must run. One without advantage adds nothing, unless the loss has other terms."""
         algorithm = self.algorithm
-        kl_in_loss = kl_coef > 0 and algorithm.kl_in == "loss"
-        if kl_in_loss or self.aux_coef or algorithm.entropy_coef or algorithm.drift_coef or self.own_loss:
+        has_kl_loss = kl_coef > 0 and algorithm.kl_in == "loss"
+        if has_kl_loss or self.aux_loss_coef or algorithm.entropy_coef or algorithm.drift_coef or self.user_loss:
             return groups
-        return select(groups, lambda rollout: bool(rollout.arrays["advantages"].any()))
+        return select(groups, has_advantage)
 
-    def count_measured(self, groups: list[Group]) -> None:
-        """Count `entropy` and `kl` for the samples that had a pass before the updates. The update counts the others."""
-        rollouts = [rollout for rollout in rollouts_of(groups) if "old_logprobs" in rollout.arrays]
-        if rollouts:
-            names = {"old_logprobs", "entropy", "reference_logprobs"} & rollouts[0].arrays.keys()
-            arrays = {name: torch.cat([rollout.arrays[name] for rollout in rollouts]) for name in names}
-            figures = self._policy_figures(arrays["old_logprobs"], arrays["entropy"], arrays.get("reference_logprobs"))
-            for name, value in figures.items():
-                self._sums[name] += float(value)  # every rank has all of these arrays
+    def _actor_loss(
+        self, actor: Learner, batch: MicroBatch, weights: LossWeights, step: int, kl_coef: float
+    ) -> dict[str, Tensor]:
+        """The micro-batch's share of the "loss", with its graph, and its sums for the other metrics."""
+        algorithm = self.algorithm
+        inputs = self._loss_inputs(batch, weights, step)
+        logprobs, entropy, expert_imbalance = actor(batch, self.rollout.temperature, self.aux_loss_coef > 0)
+        old_logprobs = logprobs.detach() if inputs.old_logprobs is None else inputs.old_logprobs
 
-    def _policy_figures(self, logprobs: Tensor, entropy: Tensor, reference: Tensor | None) -> dict[str, Tensor]:
-        """Sums that describe the policy as it was at the start of the step."""
-        figures = {"measured_tokens": torch.tensor(len(logprobs)), "entropy": entropy.sum()}
-        if reference is not None:
-            figures["kl"] = estimate_kl(logprobs, reference, self.algorithm.kl_estimator).sum()
-        return figures
-
-    def update_actor(self, actor: Learner, groups: list[Group], step: int, rate: float | None, kl_coef: float) -> None:
-        """Without a `rate`, as in the critic's warm-up, the actor is only measured."""
-        samples = len(rollouts_of(groups))
-        self._weigh(groups)
-        self._mark(groups, step)
-        # The samples that are skipped have already counted in the weights.
-        # If all are skipped, one still runs, so that the engine is checked on every step.
-        first = groups[0].rollouts[0]
-        groups = self.with_gradient(groups, kl_coef) or select(groups, lambda rollout: rollout is first)
-        sums: dict[str, Tensor] = {}
-        for batch in self.dispatcher.batches(actor, groups):
-            with torch.set_grad_enabled(rate is not None):
-                figures = self._actor_figures(actor, batch, samples, kl_coef)
-            if rate is not None:
-                actor.backward(figures["loss"])
-            sums |= {name: sums.get(name, 0) + value.detach() for name, value in figures.items()}
-        totals = self._add(sums)
-        self._check_gap(totals["logprob_gap"] / max(1, totals["checked"]))
-        self._sums["grad_norm"] += 0.0 if rate is None else actor.step(rate)
-        self._sums["updates"] += 1
-
-    def _actor_figures(self, actor: Learner, batch: MicroBatch, samples: int, kl_coef: float) -> dict[str, Tensor]:
-        algorithm, arrays = self.algorithm, self._arrays(batch)
-        logprobs, entropy, imbalance = actor(batch, self.rollout.temperature, self.aux_coef > 0)
-        old, lengths = arrays.get("old_logprobs", logprobs.detach()), [r.trained for r in rollouts_of(batch)]
-        losses, clipped = self._policy_loss(logprobs, old, arrays["advantages"], lengths)
-        gaps = old - arrays["sampler_logprobs"]
-        importance, limited = importance_weights(gaps * (1 - arrays["hot"]), lengths, algorithm)
-        # FIRE's token came from another distribution on purpose. Its weight is exact, and bounded by its top-k.
-        weights = importance * (gaps * arrays["hot"] * (algorithm.loss != "likelihood")).exp()
-        others = algorithm.drift_coef * drift(logprobs, old) if algorithm.drift_coef else torch.zeros_like(losses)
-        figures = {
-            "tokens": torch.tensor(len(logprobs)),
-            "clip_fraction": clipped.sum(),
-            "checked": arrays["checked"].sum(),
-            "logprob_gap": (gaps.abs() * arrays["checked"]).sum(),
-        }
-        if "old_logprobs" not in arrays:
-            self._entropies.update(zip(rollouts_of(batch), entropy.detach().split(lengths), strict=True))
-            figures |= self._policy_figures(old, entropy, arrays.get("reference_logprobs"))
-        if algorithm.correction != "none":
-            figures |= {"importance_weight": importance.sum(), "importance_limited": limited.sum()}
-            figures["importance_square"] = importance.square().sum()
+        policy_losses, clipped = self._policy_loss(logprobs, old_logprobs, entropy, inputs)
+        correction, sums = self._sampler_correction(old_logprobs, inputs)
+        penalties = torch.zeros_like(policy_losses)
+        if algorithm.drift_coef:
+            penalties = algorithm.drift_coef * drift(logprobs, old_logprobs)
         if algorithm.entropy_coef:
-            others = others - algorithm.entropy_coef * entropy
-        if "reference_logprobs" in arrays and algorithm.kl_in == "loss":
-            others = others + kl_coef * estimate_kl(logprobs, arrays["reference_logprobs"], algorithm.kl_estimator)
-        figures["loss"] = (losses * weights * arrays["policy_weights"] + others * arrays["weights"]).sum()
-        if self.aux_coef:
-            figures["aux_loss"] = imbalance / samples
-            figures["loss"] = figures["loss"] + self.aux_coef * figures["aux_loss"]
-        return figures
+            penalties = penalties - algorithm.entropy_coef * entropy
+        if kl_coef > 0 and algorithm.kl_in == "loss" and inputs.reference_logprobs is not None:
+            penalties = penalties + kl_coef * estimate_kl(logprobs, inputs.reference_logprobs, algorithm.kl_estimator)
+        loss = (policy_losses * correction * inputs.policy_weights + penalties * inputs.weights).sum()
+        if self.aux_loss_coef:
+            sums["aux_loss"] = expert_imbalance / weights.samples
+            loss = loss + self.aux_loss_coef * sums["aux_loss"]
+
+        if inputs.old_logprobs is None:
+            self._entropies.update(zip(rollouts_of(batch), entropy.detach().split(inputs.lengths), strict=True))
+            sums |= self._entropy_and_kl(old_logprobs, entropy, inputs.reference_logprobs)
+        return sums | {"loss": loss, "tokens": torch.tensor(len(logprobs)), "clip_fraction": clipped.sum()}
 
     def _policy_loss(
-        self, logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: list[int]
+        self, logprobs: Tensor, old_logprobs: Tensor, entropy: Tensor, inputs: LossInputs
     ) -> tuple[Tensor, Tensor]:
-        if not (self.own_loss and len(logprobs)):
-            return policy_loss(logprobs, old, advantages, lengths, self.algorithm)
-        lengths = [length for length in lengths if length]
-        losses = call_with(
-            self.own_loss, {"logprobs": logprobs, "old_logprobs": old, "advantages": advantages, "lengths": lengths}
+        """Each token's loss, and whether a clip has changed it."""
+        tokens = len(logprobs)
+        if self.user_loss is None or tokens == 0:  # a user's function never sees a filler batch
+            return policy_loss(logprobs, old_logprobs, inputs.advantages, inputs.lengths, self.algorithm)
+        losses = self.user_loss(
+            logprobs=logprobs,
+            old_logprobs=old_logprobs,
+            advantages=inputs.advantages,
+            lengths=[length for length in inputs.lengths if length],
+            entropy=entropy,
+            reference_logprobs=inputs.reference_logprobs,
+            log_metric=partial(self._logged.add, weight=tokens),  # a single number is taken as the batch's mean
         )
         if not (isinstance(losses, Tensor) and losses.shape == logprobs.shape):
             raise UserError(
@@ -128,80 +155,138 @@ class Updater:
             )
         return losses, torch.zeros_like(losses)
 
-    def update_critic(self, critic: Learner, groups: list[Group], rate: float) -> None:
-        groups = select(groups, lambda rollout: rollout.reward is not None)
-        if not groups:
-            return
-        self._weigh(groups)
-        total = torch.zeros((), device=self.world.device)
-        for batch in self.dispatcher.batches(critic, groups):
-            arrays = self._arrays(batch)
-            losses = value_loss(critic(batch), arrays["values"], arrays["returns"], self.algorithm.value_clip)
-            loss = (losses * arrays["weights"]).sum()
-            critic.backward(loss)
-            total += loss.detach()
-        self._add({"value_loss": total})
-        self._sums["critic_grad_norm"] += critic.step(rate)
-        self._sums["critic_updates"] += 1
-
-    def take_entropies(self) -> dict[Rollout, Tensor]:
-        entropies, self._entropies = self._entropies, {}
-        return entropies
-
-    def take_metrics(self) -> Record:
-        """Means over the step's tokens or updates."""
-        sums, self._sums = self._sums, defaultdict(float)
-        record: Record = dict.fromkeys(("kl", "entropy", "logprob_gap"))
-        for count, names in (
-            ("measured_tokens", ("kl", "entropy")),
-            ("tokens", ("clip_fraction", "importance_weight", "importance_limited")),
-            ("checked", ("logprob_gap",)),
-            ("updates", ("loss", "aux_loss", "grad_norm")),
-            ("critic_updates", ("value_loss", "critic_grad_norm")),
-        ):
-            record |= {name: sums[name] / sums[count] for name in names if name in sums and sums[count]}
-        if "importance_square" in sums:  # the effective sample size, as a share of the tokens
-            record["importance_ess"] = sums["importance_weight"] ** 2 / (
-                sums["importance_square"] * sums["tokens"] or 1
-            )
-        return record
-
-    def _weigh(self, groups: Sequence[Group]) -> None:
-        """Each token's weight in this update's loss; in the policy loss, only the `chosen` tokens have one."""
-        rollouts, settings = rollouts_of(groups), (self.algorithm.reduction, self.rollout.max_new_tokens)
-        everything = [torch.ones(rollout.trained) for rollout in rollouts]
-        chosen = [rollout.arrays.get("chosen", own) for rollout, own in zip(rollouts, everything, strict=True)]
-        for name, masks in (("weights", everything), ("policy_weights", chosen)):
-            weights = token_weights([int(mask.sum()) for mask in masks], *settings)
-            for rollout, mask, weight in zip(rollouts, masks, weights, strict=True):
-                rollout.arrays[name] = mask * weight
-
-    def _mark(self, groups: Sequence[Group], step: int) -> None:
-        """Which tokens FIRE drew; and which came from these very weights, so that their log-probs must agree."""
-        for group in groups:
-            for rollout in group.rollouts:
-                rollout.arrays["hot"] = hot = torch.zeros(rollout.trained)
-                hot[0] = self.rollout.first_token_temperature is not None
-                rollout.arrays["checked"] = (1 - hot) * (group.step == step)
-
-    def _arrays(self, batch: MicroBatch) -> dict[str, Tensor]:
-        """The batch's per-token numbers, each [trained tokens] on the device. A filler batch has empty ones."""
-        rollouts, device = [rollout for rollout in rollouts_of(batch) if rollout.trained], self.world.device
-        arrays: dict[str, Tensor] = defaultdict(lambda: torch.zeros(0, device=device))
-        for name in set.intersection(*(set(rollout.arrays) for rollout in rollouts)) if rollouts else ():
-            arrays[name] = torch.cat([rollout.arrays[name] for rollout in rollouts]).to(device)
-        return arrays
-
-    def _add(self, sums: Mapping[str, Tensor]) -> dict[str, float]:
-        totals = self.dispatcher.sum({name: float(value) for name, value in sums.items()})
-        for name, value in totals.items():
-            self._sums[name] += value
-        return totals
+    def _sampler_correction(self, old_logprobs: Tensor, inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
+        """Each token's importance weight for the gap between sampler and trainer, and the sums that describe it."""
+        algorithm = self.algorithm
+        gaps = old_logprobs - inputs.sampler_logprobs
+        weights, limited = importance_weights(gaps * (1 - inputs.hot), inputs.lengths, algorithm)
+        sums = {"checked_tokens": inputs.checked.sum(), "logprob_gap": (gaps.abs() * inputs.checked).sum()}
+        if algorithm.correction != "none":
+            sums["importance_weight"] = weights.sum()
+            sums["importance_limited"] = limited.sum()
+            sums["importance_square"] = weights.square().sum()
+        # FIRE draws from another distribution on purpose, so that token's weight is exact; its top-k bounds it.
+        # The likelihood loss imitates its samples wherever they came from.
+        if algorithm.loss != "likelihood":
+            weights = weights * (gaps * inputs.hot).exp()
+        return weights, sums
 
     def _check_gap(self, gap: float) -> None:
         if gap > self.max_gap:
             raise TrainingError(
                 f"the engine's log-probs differ from the trainer's by {gap:.3g} on average, and "
                 f"rollout.max_logprob_gap is {self.max_gap:g}, so the samples do not come from the trained model. "
-                f"No update was made. Likely causes:\n{self.suspects}"
+                f"No update was made. Likely causes:\n{self.logprob_gap_causes}"
             )
+
+    def update_critic(self, critic: Learner, groups: list[Group], rate: float) -> None:
+        groups = select(groups, lambda rollout: rollout.reward is not None)
+        if not groups:
+            return
+        weights = self._loss_weights(groups)
+        total = torch.zeros((), device=self.world.device)
+        for batch in self.dispatcher.batches(critic, groups):
+            rollouts = _trained_rollouts(batch)
+            old_values = self._joined(rollout.values for rollout in rollouts)
+            returns = self._joined(rollout.returns for rollout in rollouts)
+            losses = value_loss(critic(batch), old_values, returns, self.algorithm.value_clip)
+            loss = (losses * self._joined(weights.tokens[rollout] for rollout in rollouts)).sum()
+            critic.backward(loss)
+            total += loss.detach()
+        self._add_from_all_ranks({"value_loss": total})
+        self._sums["critic_grad_norm"] += critic.step(rate)
+        self._sums["critic_updates"] += 1
+
+    def _loss_weights(self, minibatch: Sequence[Group]) -> LossWeights:
+        rollouts = rollouts_of(minibatch)
+
+        def weights_of(masks: list[Tensor]) -> dict[Rollout, Tensor]:
+            lengths = [int(mask.sum()) for mask in masks]
+            weights = token_weights(lengths, self.algorithm.reduction, self.rollout.max_new_tokens)
+            return {rollout: mask * weight for rollout, mask, weight in zip(rollouts, masks, weights, strict=True)}
+
+        tokens = weights_of([torch.ones(rollout.trained) for rollout in rollouts])
+        policy_tokens = tokens
+        if self.algorithm.high_entropy_share < 1:
+            policy_tokens = weights_of([computed(rollout.high_entropy) for rollout in rollouts])
+        return LossWeights(len(rollouts), tokens, policy_tokens)
+
+    def _loss_inputs(self, batch: MicroBatch, weights: LossWeights, step: int) -> LossInputs:
+        rollouts = _trained_rollouts(batch)
+        hot = []
+        checked = []
+        for group in batch:
+            for rollout in _trained_rollouts([group]):
+                is_hot = torch.zeros(rollout.trained)
+                is_hot[0] = self.rollout.first_token_temperature is not None
+                hot.append(is_hot)
+                checked.append(1 - is_hot if group.step == step else torch.zeros(rollout.trained))
+        return LossInputs(
+            lengths=[rollout.trained for rollout in rollouts_of(batch)],
+            advantages=self._joined(rollout.advantages for rollout in rollouts),
+            sampler_logprobs=self._joined(rollout.sampler_logprobs for rollout in rollouts),
+            old_logprobs=self._joined_if_computed([rollout.old_logprobs for rollout in rollouts]),
+            reference_logprobs=self._joined_if_computed([rollout.reference_logprobs for rollout in rollouts]),
+            weights=self._joined(weights.tokens[rollout] for rollout in rollouts),
+            policy_weights=self._joined(weights.policy_tokens[rollout] for rollout in rollouts),
+            hot=self._joined(hot),
+            checked=self._joined(checked),
+        )
+
+    def _joined(self, tensors: Iterable[Tensor | None]) -> Tensor:
+        """End to end, on the device. For a filler batch the result is empty."""
+        parts = [computed(tensor) for tensor in tensors]
+        return torch.cat(parts or [torch.zeros(0)]).to(self.world.device)
+
+    def _joined_if_computed(self, tensors: list[Tensor | None]) -> Tensor | None:
+        is_computed = bool(tensors) and all(tensor is not None for tensor in tensors)
+        return self._joined(tensors) if is_computed else None
+
+    def add_earlier_passes(self, groups: list[Group]) -> None:
+        """Count `entropy` and `kl` for the samples that had a pass before the updates. An update counts the others."""
+        rollouts = [rollout for rollout in rollouts_of(groups) if rollout.old_logprobs is not None]
+        if not rollouts:
+            return
+        logprobs = torch.cat([computed(rollout.old_logprobs) for rollout in rollouts])
+        entropy = torch.cat([computed(rollout.entropy) for rollout in rollouts])
+        reference_logprobs = None
+        if rollouts[0].reference_logprobs is not None:
+            reference_logprobs = torch.cat([computed(rollout.reference_logprobs) for rollout in rollouts])
+        for name, value in self._entropy_and_kl(logprobs, entropy, reference_logprobs).items():
+            self._sums[name] += float(value)  # every rank has all of these rollouts, so nothing is exchanged
+
+    def _entropy_and_kl(self, logprobs: Tensor, entropy: Tensor, reference: Tensor | None) -> dict[str, Tensor]:
+        """Sums that describe the policy as it was at the start of the step."""
+        sums = {"measured_tokens": torch.tensor(len(logprobs)), "entropy": entropy.sum()}
+        if reference is not None:
+            sums["kl"] = estimate_kl(logprobs, reference, self.algorithm.kl_estimator).sum()
+        return sums
+
+    def _add_from_all_ranks(self, sums: Mapping[str, Tensor]) -> dict[str, float]:
+        """Add one update's sums to those of the step, and return them."""
+        totals = self.dispatcher.sum({name: float(value) for name, value in sums.items()} | self._logged.take())
+        for name, value in totals.items():
+            self._sums[name] += value
+        return totals
+
+    def take_entropies(self) -> dict[Rollout, Tensor]:
+        entropies = self._entropies
+        self._entropies = {}
+        return entropies
+
+    def take_metrics(self) -> tuple[Record, dict[str, float | None]]:
+        """The step's metrics, and the means of what a user's loss has logged. Both then start again."""
+        sums = self._sums
+        self._sums = defaultdict(float)
+        metrics: Record = {"kl": None, "entropy": None, "logprob_gap": None}
+        for count, names in _METRICS_BY_COUNT.items():
+            metrics |= {name: sums[name] / sums[count] for name in names if name in sums and sums[count]}
+        if "importance_square" in sums:  # the effective sample size, as a share of the tokens
+            denominator = sums["importance_square"] * sums["tokens"]
+            metrics["importance_ess"] = sums["importance_weight"] ** 2 / (denominator or 1)
+        return metrics, logged_means(sums)
+
+
+def _trained_rollouts(groups: Sequence[Group]) -> list[Rollout]:
+    """All but the rollout of a filler batch."""
+    return [rollout for rollout in rollouts_of(groups) if rollout.trained]
