@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
-
-Span = tuple[int, int, int, int]  # a mark's start, its content's start and end, and the mark's end
+from typing import Any, NamedTuple
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _ANSWER_TAG = re.compile(r"(?P<opening><answer>|<\|begin_of_box\|>)|</answer>|<\|end_of_box\|>", re.IGNORECASE)
@@ -17,11 +15,21 @@ _WINNER = re.compile(r"(?:(?:response|answer|image|video|audio|candidate) ?)?([1
 _TIE = re.compile(r"(?:a )?tie|same|equal|both(?: are)? equal(?:ly good)?")
 
 
+class _Mark(NamedTuple):
+    """A box, or a pair of answer tags, as positions in the text."""
+
+    start: int
+    content_start: int
+    content_end: int
+    end: int
+
+
 def text_of(value: Any) -> str:
     """A string, or the text of the last of a list of messages."""
     if isinstance(value, list):
-        value = value[-1].get("content") or "" if value else ""
-    if isinstance(value, list):
+        last_message = value[-1] if value else {}
+        value = last_message.get("content") or ""
+    if isinstance(value, list):  # typed parts
         return "".join(part.get("text") or "" for part in value)
     return str(value)
 
@@ -40,6 +48,7 @@ def response_of(completion: Any, prompt: Any = "") -> str:
         for field in _REASONING_FIELDS:
             if turns[-1].get(field) and "</think>" not in text:
                 return f"<think>{turns[-1][field]}</think>{text}"
+        # The prompt opened only the first turn. A later one shows by its closing tag that it began the same way.
         opened_by_prompt = opened_by_prompt and (len(turns) == 1 or "</think>" in text)
     else:
         text = "" if completion is None else str(completion)
@@ -78,11 +87,13 @@ def marked_answer(text: str) -> str | None:
 
 
 def final_answer(text: str) -> str:
+    """The marked answer, or else the whole text."""
     marked = marked_answer(text)
     return text.strip() if marked is None else marked
 
 
 def concluded_answer(response: str) -> str:
+    """The final answer in what follows the reasoning."""
     return final_answer(conclusion(response))
 
 
@@ -94,43 +105,48 @@ def read_verdict(text: str) -> float | None:
     return 0.5 if _TIE.fullmatch(answer) else None
 
 
-def _tags(text: str) -> list[Span]:
-    spans, opening = [], None
+def _tags(text: str) -> list[_Mark]:
+    marks = []
+    opening = None
     for tag in _ANSWER_TAG.finditer(text):
         if tag["opening"]:
             opening = tag
         elif opening:
-            spans.append((opening.start(), opening.end(), tag.start(), tag.end()))
+            marks.append(_Mark(*opening.span(), *tag.span()))
             opening = None
-    return spans
+    return marks
 
 
-def _boxes(text: str) -> list[Span]:
+def _boxes(text: str) -> list[_Mark]:
     """The closed boxes that hold no other box."""
-    spans: list[Span] = []
+    marks: list[_Mark] = []
     opened: list[re.Match[str]] = []
     for token in _BOX_OR_BRACE.finditer(text):
         if token["box"] or token[0] == "{":
             opened.append(token)
         elif token[0] == "}" and opened:
             opening = opened.pop()
-            if opening["box"] and not (spans and spans[-1][0] > opening.start()):
-                spans.append((opening.start(), opening.end(), token.start(), token.end()))
-    return spans
+            holds_a_box = marks and marks[-1].start > opening.start()
+            if opening["box"] and not holds_a_box:
+                marks.append(_Mark(*opening.span(), *token.span()))
+    return marks
 
 
-def _last_marked(text: str, spans: list[Span]) -> str:
+def _last_marked(text: str, marks: list[_Mark]) -> str:
     """The last mark's content. Marks that stand side by side are one answer: a list, or a hedge."""
-    spans = [span for span in spans if text[span[1] : span[2]].strip()]  # an empty one quotes the instruction
     contents: list[str] = []
-    separator, next_start = ", ", None
-    for start, content_start, content_end, end in reversed(spans):
-        if next_start is not None:
-            connective = _CONNECTIVE.fullmatch(_MATH_DELIMITER.sub("", text[end:next_start]))
+    separator = ", "
+    following: _Mark | None = None
+    for mark in reversed(marks):
+        content = text[mark.content_start : mark.content_end].strip()
+        if not content:  # an empty mark only quotes the instruction
+            continue
+        if following:
+            connective = _CONNECTIVE.fullmatch(_MATH_DELIMITER.sub("", text[mark.end : following.start]))
             if not connective:
                 break
             if connective["either"]:
                 separator = " or "
-        contents.append(text[content_start:content_end].strip())
-        next_start = start
+        contents.append(content)
+        following = mark
     return separator.join(dict.fromkeys(reversed(contents)))

@@ -365,3 +365,73 @@ def test_numbers_and_repeated_formulas_need_no_worker(monkeypatch):
     monkeypatch.setattr(symbolic, "_idle", None)
     answers = [r"\sqrt{169}", r"\frac{26}{2}", "1.3e1", "13 cm", "x = 13", "14", r"12\frac{1}{2}", r"\text{no idea}"]
     assert graded_with_timeouts(answers, "13") == ([1] * 5 + [0] * 3, 0)
+
+
+@pytest.mark.parametrize(
+    ("key", "right", "wrong"),
+    [
+        (
+            "52_8",
+            ["52_{8}", "52", "52₈", r"52_{\text{eight}}", "(52)_8", "42_{10} = 52_8"],
+            ["52_6", "52_{10}", "53_8"],
+        ),
+        ("1A_{16}", ["1A_{16}", "1A"], ["1A_{12}", "1B_{16}"]),
+        ("x_1 + x_2", ["x_2 + x_1"], ["x_1 + x_3"]),
+        (r"\$5", ["5", r"\$5.00", r"500 \text{ cents}", "5 dollars per hour", "5 each"], ["5 cents", "5¢", "€5"]),
+        ("5 cents", [r"\$0.05", "5", "5¢"], [r"\$5", "$5"]),
+        ("£1,200", ["1200 pounds", r"£1{,}200"], ["1200 pence", r"\$1200"]),
+        ("2000000", [r"\$2 \text{ million}", r"\$1500000 + \$500000 = \$2000000"], [r"\$2"]),
+        (
+            r"\frac{1}{3}",
+            [r"0.\overline{3}", r".\bar3", r"0.\dot{3}", r"0.3\overline{33}"],
+            [r"0.\overline{30}", "0.3"],
+        ),
+        (r"-2.1\overline{6}", [r"-\frac{13}{6}", "-2.166667"], [r"-2.\overline{16}", "-2.16"]),
+        ("1/7", [r"0.\dot{1}4285\dot{7}"], [r"0.\dot{1}\dot{4}"]),
+        (True, [r"\text{Yes}", "true", "是"], [r"\text{No}", "False", "yes or no"]),
+        ("no", ["False", r"\textbf{No.}"], ["True"]),
+        ("4", ["4"], [r"\text{at least } 4", r"4 \text{ at most}", r"\text{under } 4", r"\geq 4"]),
+    ],
+)
+def test_bases_money_repeating_decimals_and_truth_values(key, right, wrong):
+    test_notations_of_a_value(key, right, wrong)
+
+
+def test_a_repeating_decimal_equals_the_fraction_whose_long_division_gives_it():
+    for denominator in (3, 6, 7, 11, 12, 13, 22, 27):
+        for numerator in (1, 5 * denominator + 1):
+            digits, remainders = "", [numerator % denominator]
+            while remainders[-1] not in remainders[:-1]:
+                digit, remainder = divmod(10 * remainders[-1], denominator)
+                digits += str(digit)
+                remainders.append(remainder)
+            start = remainders.index(remainders[-1])
+            response = rf"\boxed{{{numerator // denominator}.{digits[:start]}\overline{{{digits[start:]}}}}}"
+            assert score("math", response, f"{numerator}/{denominator}") == 1
+            assert score("math", response, f"{numerator + 1}/{denominator}") == 0
+
+
+def test_a_value_that_is_doubted_or_only_a_bound_is_no_answer():
+    wrong = [
+        "I don't think the answer is 4.",
+        "2 + 2 = 4. But I do not believe that it is 4.",
+        "I doubt the answer is 4.",
+        "I'm not sure whether the result is 4.",
+        "The answer is at least 4.",
+        "We have 4. So the answer is no more than 4.",
+        "Answer: larger than 4",
+        "The answer is 4 at most.",
+        "答案至少是4。",
+        "我不认为答案是4。",
+    ]
+    right = [
+        "She needs at least 4 buses.",
+        "I don't think the answer is 5. It is 4.",
+        "The answer is 4. I don't think it is 5.",
+        "I didn't think the answer is 4, but 2 + 2 = 4.",
+        "There is no doubt that the answer is 4.",
+        "It costs $4. That is all.",
+    ]
+    assert [text for text in wrong + right if score("math", text, 4)] == right
+    assert [score("math", text, "4 cents") for text in ("It costs $4.", r"It is $\$4$.", "It is $4$.")] == [0, 0, 1]
+    assert score("choice", "B", True, choices=["No", "Yes"]) == 1

@@ -14,13 +14,20 @@ def share_interval(shares: Sequence[float]) -> tuple[float, float]:
     be equally precise: with one sample each, their real number. The precision is judged with z^2/2 questions added at
     0 and as many at 1, as by Agresti and Coull, so that a few questions which happen to agree do not narrow it.
     """
-    count, mean, added = len(shares), fmean(shares), _Z**2 / 2
-    centre = (sum(shares) + added) / (count + 2 * added)
-    variance = (sum(share**2 for share in shares) + added) / (count + 2 * added) - centre**2
-    size = count * centre * (1 - centre) / variance
-    middle, half = mean + _Z**2 / (2 * size), _Z * math.sqrt(mean * (1 - mean) / size + _Z**2 / (4 * size**2))
-    low, high = ((middle + sign * half) / (1 + _Z**2 / size) for sign in (-1, 1))
-    return (low if mean > 0 else 0.0), (high if mean < 1 else 1.0)
+    count = len(shares)
+    mean = fmean(shares)
+    added = _Z**2 / 2
+    adjusted_mean = (sum(shares) + added) / (count + 2 * added)
+    adjusted_variance = (sum(share**2 for share in shares) + added) / (count + 2 * added) - adjusted_mean**2
+    effective_count = count * adjusted_mean * (1 - adjusted_mean) / adjusted_variance
+
+    centre = mean + _Z**2 / (2 * effective_count)
+    half_width = _Z * math.sqrt(mean * (1 - mean) / effective_count + _Z**2 / (4 * effective_count**2))
+    scale = 1 + _Z**2 / effective_count
+    # At the ends the formula gives exactly 0 and 1, but for rounding.
+    low = (centre - half_width) / scale if mean > 0 else 0.0
+    high = (centre + half_width) / scale if mean < 1 else 1.0
+    return low, high
 
 
 def mean_interval(means: Sequence[float]) -> tuple[float, float] | None:

@@ -14,9 +14,27 @@ from lightrft_like.distributed import watchdog
 
 
 def call_with(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+    """Pass the arguments that the function names, or all of them if it takes `**kwargs`."""
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return function(**{name: value for name, value in arguments.items() if takes_all or name in parameters})
+
+
+def required_parameters(function: Callable[..., Any]) -> set[str]:
+    """The names of those that have no default."""
+    return {
+        name
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        and parameter.default is parameter.empty
+    }
+
+
+def for_future(error: BaseException) -> Exception:
+    """asyncio cannot pass on StopIteration, and SystemExit or KeyboardInterrupt would end its loop."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
+    return RuntimeError(repr(error))
 
 
 def watched_call(name: str, call: Callable[[], Any]) -> Any:
@@ -48,7 +66,11 @@ def _name_of(call: Any) -> str:
 
 
 class _EventLoop:
-    """One that lasts, since users' clients bind to it; and in a thread, since a notebook runs a loop of its own."""
+    """The event loop for all of the user's async functions.
+
+    It lasts for the whole process, because async clients bind to the loop on which they are first used. It runs in a
+    thread, because a notebook's main thread already runs a loop.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -72,7 +94,7 @@ class _EventLoop:
         return future
 
     def _run(self, previous: threading.Thread | None) -> None:
-        if previous:
+        if previous:  # only one thread at a time may run the loop
             previous.join()
         while True:
             with suppress(SystemExit, KeyboardInterrupt):  # asyncio passes these on from any task that a user starts
@@ -84,23 +106,25 @@ class _EventLoop:
             if self._thread and self._running and all(future.done() for future in self._pending.copy()):
                 self._running = False
                 self._loop.call_soon_threadsafe(self._loop.stop)
-                self._thread.join(timeout=1)  # a function that was left behind may block it
+                self._thread.join(timeout=1)  # a call that timed out may still be blocking the loop
 
 
 _event_loop = _EventLoop()
-in_background, pause_event_loop = _event_loop.submit, _event_loop.pause
+in_background = _event_loop.submit
+pause_event_loop = _event_loop.pause
+
+
+async def gathered(results: list[Any], lenient: bool = False) -> list[Any]:
+    """The list with each awaitable replaced by its result. If `lenient`, an exception is returned as a result."""
+    awaitables = [result if inspect.isawaitable(result) else asyncio.sleep(0, result) for result in results]
+    return await asyncio.gather(*awaitables, return_exceptions=lenient)
 
 
 def awaited(results: list[Any], lenient: bool = False) -> list[Any]:
-    """Those that are awaitable run together. If `lenient`, an exception is returned as a result."""
-
-    async def gather() -> list[Any]:
-        pending = (r if inspect.isawaitable(r) else asyncio.sleep(0, r) for r in results)
-        return await asyncio.gather(*pending, return_exceptions=lenient)
-
+    """As `gathered`, for a caller that is not async."""
     if not any(map(inspect.isawaitable, results)):
         return results
-    future = in_background(gather())
+    future = in_background(gathered(results, lenient))
     try:
         return future.result()
     finally:
@@ -108,12 +132,15 @@ def awaited(results: list[Any], lenient: bool = False) -> list[Any]:
 
 
 class Overdue(Exception):
-    """As opposed to a TimeoutError of the function's own."""
+    """A call ran past our time limit. A TimeoutError, by contrast, comes from the function itself."""
 
 
 class Worker:
-    """A thread for one user's object, which may be bound to the thread that made it. A slow call holds up no other
-    worker, and one that never returns is left behind."""
+    """A thread for the calls on one of the user's objects, such as an environment.
+
+    The object may be bound to the thread that made it, as a SQLite connection is. The thread is a daemon, unlike an
+    executor's, so a call that never returns does not keep the process alive.
+    """
 
     def __init__(self) -> None:
         self._calls = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]()
@@ -124,15 +151,15 @@ class Worker:
             try:
                 future.set_result(call())
             except BaseException as error:  # a tool may run code that raises anything
-                usable = isinstance(error, Exception) and not isinstance(error, StopIteration)
-                future.set_exception(error if usable else RuntimeError(repr(error)))
+                future.set_exception(for_future(error))
 
     def close(self) -> None:
         self._calls.put(None)
 
     async def within(self, seconds: float, call: Callable[[], Any]) -> Any:
+        """The call's result, awaited if it is async. Raises Overdue if that takes longer than `seconds`."""
         started: Future[Any] = Future()
-        started.set_running_or_notify_cancel()
+        started.set_running_or_notify_cancel()  # so that a timeout cannot cancel it under the thread
         self._calls.put((functools.partial(watched_call, _name_of(call), call), started))
         try:
             async with asyncio.timeout(seconds) as clock:

@@ -16,7 +16,7 @@ from lightrft_like.rewards.matching.keys import UnusableKey, references_of
 from lightrft_like.rewards.matching.options import option_keys, options_of
 from lightrft_like.rewards.matching.picks import option_in
 from lightrft_like.rewards.matching.quantities import MAX_LENGTH, quantity_of, tidied
-from lightrft_like.rewards.matching.text import normal
+from lightrft_like.rewards.matching.text import comparable, normal
 from lightrft_like.rewards.matching.units import measure
 from lightrft_like.rewards.matching.values import final_value, has_words, stated_value
 
@@ -59,9 +59,9 @@ def accuracy(
     kinds = [kind_of(row.answer, row.choices) for row in rows]
     scores: dict[int, float | None] = {}
     for kind in set(kinds):
-        indices = [index for index, own in enumerate(kinds) if own == kind]
-        own_responses, own_rows = [responses[index] for index in indices], [rows[index] for index in indices]
-        scores |= zip(indices, _grade(_GRADER_OF[kind], own_responses, own_rows, log_metric), strict=True)
+        indices = [index for index in range(len(rows)) if kinds[index] == kind]
+        graded = _grade(_GRADER_OF[kind], [responses[i] for i in indices], [rows[i] for i in indices], log_metric)
+        scores.update(zip(indices, graded, strict=True))
     return [scores[index] for index in range(len(rows))]
 
 
@@ -74,7 +74,8 @@ def _grade(
     rows: list[rules.Row],
     log_metric: Callable[[str, float], None] | None = None,
 ) -> list[float | None]:
-    # The responses already have the <think> tag that a prompt may have held.
+    """Call a grader on some rows of a batch."""
+    # The prompts are left out, since the responses already have the <think> tag that a prompt may have held.
     names = {name for row in rows for name in row.columns} - {"completions", "prompts", "rendered_prompts"}
     arguments: dict[str, Any] = {name: [row.columns.get(name) for row in rows] for name in names}
     arguments["answer"] = [row.answer for row in rows]
@@ -90,12 +91,16 @@ def key_problem(
     if function not in GRADERS:
         return None
     try:
-        references_of(answer)
-        if function in (rules.exact_match, rules.verdict) or not (options := options_of(choices)):
-            return None
-        return next((key.problem for key in option_keys(answer, options, columns or {}) if key.problem), None)
+        references_of(answer)  # raises if it is a dict without a known field
+        options = _options_read_by(function, choices)
+        keys = option_keys(answer, options, columns or {}) if options else []
     except UnusableKey as error:
         return str(error)
+    return next((key.problem for key in keys if key.problem), None)
+
+
+def _options_read_by(grader: Callable[..., Any], choices: Sequence[Any] | None) -> list[str]:
+    return [] if grader in (rules.exact_match, rules.verdict) else options_of(choices)
 
 
 def keys_failing_themselves(
@@ -107,25 +112,23 @@ def keys_failing_themselves(
     """The rows whose own key, given as the response, does not earn 1. Rows without a key are left out."""
     if function not in GRADERS:
         return []
-    failing, indices, responses, rows = [], [], [], []
+    failing = set()
+    trials: list[tuple[int, rules.Row, str]] = []  # a row may have several accepted answers
     for index, answer in enumerate(answers):
         row = rules.Row(answer, None if choices is None else choices[index], columns[index] if columns else {})
         try:
-            own = _own_responses(function, row)
+            trials += [(index, row, response) for response in _keys_as_responses(function, row)]
         except UnusableKey:
-            failing.append(index)
-            continue
-        indices += [index] * len(own)
-        responses += own
-        rows += [row] * len(own)
+            failing.add(index)
     with warnings.catch_warnings(action="ignore"):  # `key_problem` reports what they would say
-        scores = _grade(function, responses, rows)
-    return sorted({*failing, *(index for index, score in zip(indices, scores, strict=True) if score != 1)})
+        scores = _grade(function, [response for _, _, response in trials], [row for _, row, _ in trials])
+    failing.update(index for (index, _, _), score in zip(trials, scores, strict=True) if score != 1)
+    return sorted(failing)
 
 
-def _own_responses(function: Callable[..., Any], row: rules.Row) -> list[str]:
+def _keys_as_responses(function: Callable[..., Any], row: rules.Row) -> list[str]:
     texts = references_of(row.answer)
-    if function not in (rules.exact_match, rules.verdict) and (options := options_of(row.choices)):
+    if options := _options_read_by(function, row.choices):
         keys = option_keys(row.answer, options, row.columns)
         texts = [key.text if key.index is None else _label(key.index, options) for key in keys]
     return [f"<answer>{text}</answer>" for text in texts]
@@ -150,15 +153,23 @@ def answer_in(completion: Any, kind: Kind, choices: Sequence[Any] | None) -> str
 def majority(answers: Sequence[str | None], right: Sequence[bool], kind: Kind) -> float:
     """Whether the most frequent answer is right; of several, the share that are. No answer is no vote."""
     votes = Counter((answer, correct) for answer, correct in zip(answers, right, strict=True) if answer is not None)
-    if len(verdicts := {correct for _, correct in votes}) < 2:
+    verdicts = {correct for _, correct in votes}
+    if len(verdicts) < 2:  # the winner does not matter
         return float(verdicts == {True})
+
     ranked = [vote for vote, _ in votes.most_common()]
+    # Equal answers got the same verdict, so only those with the same verdict need comparing.
+    pairs = [(first, second) for (first, a), (second, b) in combinations(ranked, 2) if a == b]
     equal: Mapping[tuple[str, str], bool | None] = {}
-    if kind == "math":  # equal values got the same verdict, so only those need comparing
-        equal = maths.equal([(one[0], other[0]) for one, other in combinations(ranked, 2) if one[1] == other[1]])
-    blocs: dict[str, list[bool]] = {}
+    if kind == "math":
+        equal = maths.equal(pairs)
+    elif kind == "text":
+        equal = {(first, second): comparable(first) == comparable(second) for first, second in pairs}
+
+    # Equal answers vote together, under the most frequent spelling.
+    camps: dict[str, list[bool]] = {}
     for answer, correct in ranked:
-        leader = next((own for own in blocs if own == answer or equal.get((own, answer))), answer)
-        blocs.setdefault(leader, []).extend([correct] * votes[answer, correct])
-    most = max(map(len, blocs.values()))
-    return fmean(fmean(members) for members in blocs.values() if len(members) == most)
+        spelling = next((known for known in camps if known == answer or equal.get((known, answer))), answer)
+        camps.setdefault(spelling, []).extend([correct] * votes[answer, correct])
+    most = max(map(len, camps.values()))
+    return fmean(fmean(camp) for camp in camps.values() if len(camp) == most)

@@ -9,105 +9,137 @@ from typing import Any
 from lightrft_like.answers import concluded_answer, read_verdict
 from lightrft_like.config import MediaConfig, RolloutConfig
 from lightrft_like.data.encoding.judging import comparison, rubric
-from lightrft_like.data.types import Example, Group
+from lightrft_like.data.types import Example, Group, Message, Rollout, RowError
 from lightrft_like.distributed import World
 from lightrft_like.engines.base import Request
-from lightrft_like.engines.factory import make_engine
+from lightrft_like.engines.generator import Generator
 from lightrft_like.errors import UserError
 from lightrft_like.models.batching import rollouts_of
-from lightrft_like.models.loading import ModelLoader
 from lightrft_like.models.probe import media_samples
-from lightrft_like.rewards.base import LocalReward, Log, reply_of
+from lightrft_like.rewards.base import LocalReward, LogMetric, reply_of
 
-_SCORE = re.compile(r"(?:score:?)?\s*(-?\d+(?:\.\d+)?)\s*(?:/\s*(\d+))?\.?", re.IGNORECASE)
-_AT_ONCE = 128  # questions, which bounds the media in memory
+# "7", "Score: 7" or "7/10"
+_RATING = re.compile(r"(?:score:?)?\s*(?P<value>-?\d+(?:\.\d+)?)\s*(?:/\s*(?P<out_of>\d+))?\.?", re.IGNORECASE)
+_QUESTIONS_AT_ONCE = 128  # bounds the media in memory
+_QuestionKey = tuple[str, tuple[int, ...]]  # its rendered text, and the identities of its media
 
 
 class Judge(LocalReward):
+    generator: Generator | None = None
+
     def load(self, world: World, media: MediaConfig, tokenizer: Any) -> None:
         super().load(world, media, tokenizer)
-        config, pretrained = self.config, self.pretrained
-        self.limit = pretrained.context and pretrained.context - config.max_new_tokens
-        if self.limit is not None and self.limit <= 0:
-            raise UserError(
-                f"rewards: the judge's max_new_tokens leaves no room in its context of {pretrained.context}"
-            )
-        loader = ModelLoader(self.model_config, pretrained, media_samples(self.encoder), world)
-        self.runner = self.strategy(world).frozen(loader.actor())
-        settings = RolloutConfig(engine=config.engine, max_new_tokens=config.max_new_tokens)
-        # Each rank's judge works by itself, since a rank may have nothing to be judged.
-        self.engine = make_engine(settings, pretrained, self.strategy(World(device=world.device)), self.limit)
-        self.engine.start()
+        context = self.pretrained.context
+        self.prompt_limit = None if context is None else context - self.config.max_new_tokens
+        if self.prompt_limit is not None and self.prompt_limit <= 0:
+            raise UserError(f"rewards: the judge's max_new_tokens leaves no room in its context of {context}")
+        settings = RolloutConfig(engine=self.config.engine, max_new_tokens=self.config.max_new_tokens)
+        # Each rank's engine works by itself, since a rank may have nothing to be judged.
+        strategy = self.make_strategy(World(device=world.device))
+        self.generator = Generator(self.model_config, settings, self.pretrained, strategy, self.prompt_limit)
+        self.generator.start(world, media_samples(self.encoder))
 
     def close(self) -> None:
-        if hasattr(self, "engine"):
-            self.engine.close()
-            del self.engine, self.runner
+        if self.generator:
+            self.generator.close()
+            self.generator = None
         super().close()
 
-    def score(self, groups: Sequence[Group], log: Log) -> list[float | None]:
-        return self._compare(groups, log) if self.config.mode == "pairwise" else self._rate(groups, log)
+    def render(self, example: Example, reply: list[Message]) -> str:
+        replies = [reply, reply] if self.config.mode == "pairwise" else [reply]
+        return self.encoder.render(self._question(example, replies))
+
+    def score(self, groups: Sequence[Group], log_metric: LogMetric) -> list[float | None]:
+        if self.config.mode == "pairwise":
+            return self._win_rates(groups, log_metric)
+        return self._ratings(groups, log_metric)
+
+    def _question(self, example: Example | None, replies: Sequence[list[Message]]) -> Example:
+        """A request to rate one reply, or to compare two."""
+        assert example is not None
+        if len(replies) == 1:
+            return rubric(self.encoder, example, replies[0], self.config.instruction, self.config.scale)
+        return comparison(self.encoder, example, replies, self.config.instruction or self.encoder.config.instruction)
 
     def _ask(self, questions: Sequence[Example]) -> list[str]:
-        """Greedily, and each distinct question once. One that is too long gets an empty answer."""
-        keys = [(self.encoder.render(question), tuple(map(id, question.media))) for question in questions]
-        distinct, answers = list(dict(zip(keys, questions, strict=True)).items()), {}
-        with self.engine.awake(self.runner):
-            for start in range(0, len(distinct), _AT_ONCE):
-                prompts = {key: self.encoder.prompt(key[0], q.media) for key, q in distinct[start : start + _AT_ONCE]}
-                requests = {k: Request(p, [(0,)], 0) for k, p in prompts.items() if len(p.ids) <= (self.limit or 2**62)}
-                for key, (rollout,) in zip(requests, self.engine.generate(list(requests.values())), strict=True):
-                    answers[key] = self.encoder.chat.text(rollout.ids, key[0])
+        """The judge's greedy answers. One that it cannot read, or that is too long, gets an empty answer."""
+        assert self.generator is not None
+        keys = [self._key(question) for question in questions]
+        distinct = [(key, question) for key, question in dict(zip(keys, questions, strict=True)).items() if key]
+        answers: dict[_QuestionKey | None, str] = {}
+        with self.generator.awake():
+            for start in range(0, len(distinct), _QUESTIONS_AT_ONCE):
+                requests = {}
+                for key, question in distinct[start : start + _QUESTIONS_AT_ONCE]:
+                    prompt = self.encoder.prompt(key[0], question.media)
+                    if self.prompt_limit is None or len(prompt.ids) <= self.prompt_limit:
+                        requests[key] = Request(prompt, seeds=[(0,)], temperature=0)
+                samples = self.generator.generate(list(requests.values()))
+                answers.update((key, sample.text) for key, sample in zip(requests, samples, strict=True))
         return [answers.get(key, "") for key in keys]
 
-    def _rate(self, groups: Sequence[Group], log: Log) -> list[float | None]:
-        (low, high), instruction = self.config.scale, self.config.instruction
+    def _key(self, question: Example) -> _QuestionKey | None:
+        try:
+            return self.encoder.render(question), tuple(map(id, question.media))
+        except RowError as error:
+            self.warn_of_refusal(error)
+            return None
+
+    def _ratings(self, groups: Sequence[Group], log_metric: LogMetric) -> list[float | None]:
         questions = [
-            rubric(self.encoder, group.example, reply_of(rollout), instruction, (low, high))
-            for group in groups
-            for rollout in group.rollouts
-            if group.example
+            self._question(group.example, [reply_of(rollout)]) for group in groups for rollout in group.rollouts
         ]
-        scores: list[float | None] = []
+        scores = []
         for rollout, answer in zip(rollouts_of(groups), self._ask(questions), strict=True):
-            number = _SCORE.fullmatch(concluded_answer(answer).strip("* "))
-            number = None if number and number[2] and float(number[2]) != high else number
-            scores.append(
-                (float(number[1]) - low) / (high - low) if number and low <= float(number[1]) <= high else None
-            )
+            score = _read_rating(answer, *self.config.scale)
+            scores.append(score)
             rollout.extras["judge"] = answer
-            log("failures", scores[-1] is None)
+            log_metric("failures", score is None)
         return scores
 
-    def _compare(self, groups: Sequence[Group], log: Log) -> list[float | None]:
+    def _win_rates(self, groups: Sequence[Group], log_metric: LogMetric) -> list[float | None]:
         """A sample's score is its share of wins. A match counts only if both of its orders give a verdict."""
-        instruction = self.config.instruction or self.encoder.config.instruction
-        matches, questions = [], []
+        results: dict[Rollout, list[float]] = {rollout: [] for rollout in rollouts_of(groups)}
+        matches = []
+        questions = []
         for group in groups:
-            assert group.example is not None
-            for first, second in _matches(len(group.rollouts), self.config.opponents):
-                pair = group.rollouts[first], group.rollouts[second]
-                replies = [reply_of(rollout) for rollout in pair]
-                matches.append((pair, replies[0] == replies[1]))
-                orders = () if matches[-1][1] else (replies, replies[::-1])
-                questions += [comparison(self.encoder, group.example, order, instruction) for order in orders]
-        verdicts = iter([read_verdict(answer) for answer in self._ask(questions)])
-        wins: dict[Any, list[float]] = {rollout: [] for rollout in rollouts_of(groups)}
-        for pair, equal in matches:
-            forward, backward = (0.5, 0.5) if equal else (next(verdicts), next(verdicts))
-            for verdict in () if equal else (forward, backward):
-                log("failures", verdict is None)
+            for first, second in _pairings(group.rollouts, self.config.opponents):
+                replies = [reply_of(first), reply_of(second)]
+                if replies[0] == replies[1]:  # a tie, for which no judge is needed
+                    results[first].append(0.5)
+                    results[second].append(0.5)
+                else:
+                    matches.append((first, second))
+                    questions += [self._question(group.example, replies), self._question(group.example, replies[::-1])]
+
+        # A verdict is 1 if the reply that was shown first wins.
+        verdicts = [read_verdict(answer) for answer in self._ask(questions)]
+        for (first, second), forward, backward in zip(matches, verdicts[::2], verdicts[1::2], strict=True):
+            log_metric("failures", forward is None)
+            log_metric("failures", backward is None)
             if forward is None or backward is None:
                 continue
-            if not equal:
-                log("position_bias", forward + backward - 1)  # 1 if the first place always wins, -1 if the second
-            wins[pair[0]].append((forward + 1 - backward) / 2)
-            wins[pair[1]].append((backward + 1 - forward) / 2)
-        return [fmean(own) if own else None for own in wins.values()]
+            log_metric("position_bias", forward + backward - 1)  # 1 if the first place always wins, -1 if the second
+            results[first].append((forward + 1 - backward) / 2)
+            results[second].append((backward + 1 - forward) / 2)
+        return [fmean(wins) if wins else None for wins in results.values()]
 
 
-def _matches(size: int, opponents: int | None) -> list[tuple[int, int]]:
-    """Round a ring, so that all samples have equally many."""
-    return [
-        (a, b) for a, b in itertools.combinations(range(size), 2) if min(b - a, size - b + a) <= (opponents or size)
-    ]
+def _read_rating(answer: str, low: float, high: float) -> float | None:
+    """The judge's number, scaled to run from 0 to 1. None if it gave none on this scale."""
+    rating = _RATING.fullmatch(concluded_answer(answer).strip("* "))
+    if rating is None or (rating["out_of"] and float(rating["out_of"]) != high):
+        return None
+    value = float(rating["value"])
+    return (value - low) / (high - low) if low <= value <= high else None
+
+
+def _pairings(rollouts: Sequence[Rollout], opponents: int | None) -> list[tuple[Rollout, Rollout]]:
+    """The samples stand in a ring and meet their nearest neighbours, so that all have equally many matches."""
+    size = len(rollouts)
+    pairs = []
+    for first, second in itertools.combinations(range(size), 2):
+        distance = min(second - first, size - (second - first))
+        if opponents is None or distance <= opponents:
+            pairs.append((rollouts[first], rollouts[second]))
+    return pairs

@@ -1,6 +1,5 @@
-"""Names and functions -> named, weighted rewards."""
+"""From the entries of `rewards`, which are names, settings or functions, to labelled and weighted functions."""
 
-import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,8 +22,7 @@ BUILT_IN: dict[str, RewardFunction] = {
     "choice": rules.choice,
     "verdict": rules.verdict,
 }
-# These import torch, so they are imported when they are named, and after all other names have passed.
-_CONFIGURED = {"model": "model:ModelReward", "judge": "judge:Judge", "remote": "remote:RemoteReward"}
+_GROUP_REWARDS = ("model", "judge", "remote")
 
 
 @dataclass(frozen=True)
@@ -42,45 +40,67 @@ def get(name: str, **settings: Any) -> RewardFunction:
     return resolve({"name": name, **settings})[0].function
 
 
-def _function(config: RewardConfig) -> RewardFunction:
-    name = config.name
+def resolve(entries: RewardLike | Sequence[RewardLike], required: bool = True) -> list[Reward]:
+    listed = entries if isinstance(entries, list | tuple) else [entries]
+    if required and not listed:
+        raise UserError(f"rewards: give at least one, such as {', '.join(BUILT_IN)} or file.py:function")
+    configs: dict[str, RewardConfig] = {}
+    functions: dict[str, RewardFunction] = {}
+    for index, entry in enumerate(listed):
+        config, function = _read_entry(entry, f"rewards.{index}")
+        label = config.label or config.name.rpartition(":")[2].strip("<>")
+        while label in configs:
+            label = f"{label}_{index + 1}"
+        configs[label] = config
+        if function is not None:
+            functions[label] = function
+        elif config.name not in _GROUP_REWARDS:
+            functions[label] = _find_function(config.name)
+    # These come last because they import torch, and a misspelt name should be reported at once.
+    for label, config in configs.items():
+        if label not in functions:
+            functions[label] = _make_group_reward(config)
+    return [Reward(label, functions[label], config) for label, config in configs.items()]
+
+
+def _read_entry(entry: RewardLike, key: str) -> tuple[RewardConfig, RewardFunction | None]:
+    """Its settings, and its function if that was passed from Python."""
+    fields: dict[str, Any] = dict(entry) if isinstance(entry, Mapping | RewardConfig) else {"name": entry}
+    function = fields["name"] if callable(fields.get("name")) else None
+    made_with = getattr(function, "config", None)
+    if isinstance(made_with, RewardConfig):  # it is a result of `get`, and keeps the settings that it got there
+        fields = made_with.model_dump() | fields | {"name": made_with.name}
+    elif function is not None:
+        fields["name"] = name_of(function, BUILT_IN)
+    try:
+        config = RewardConfig(**fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = f"{problem['loc'][0]}: {problem['msg']}" if problem["loc"] else problem["ctx"]["error"]
+        raise UserError(f"{key}.{cause}") from None
+    revealed(config.url, f"{key}.url")  # refuses a stored, masked URL before any model is loaded
+    return config, function
+
+
+def _find_function(name: str) -> RewardFunction:
     if name in BUILT_IN:
         return BUILT_IN[name]
     if not is_import_path(name):
-        known = [*BUILT_IN, *_CONFIGURED]
+        known = [*BUILT_IN, *_GROUP_REWARDS]
         options = f"{', '.join(known)}, module:function or file.py:function"
         raise UserError(f"rewards: unknown reward '{name}'; expected {options}.{suggestion(name, known)}")
     return import_function(name, "rewards")
 
 
-def resolve(entries: RewardLike | Sequence[RewardLike], required: bool = True) -> list[Reward]:
-    if required and isinstance(entries, list | tuple) and not entries:
-        raise UserError(f"rewards: give at least one, such as {', '.join(BUILT_IN)} or file.py:function")
-    named: dict[str, tuple[RewardFunction | None, RewardConfig]] = {}
-    for entry in entries if isinstance(entries, list | tuple) else [entries]:
-        fields = dict(entry) if isinstance(entry, Mapping | RewardConfig) else {"name": entry}
-        function = fields.get("name")
-        if isinstance(own := getattr(function, "config", None), RewardConfig):  # one that `get` has made
-            fields = own.model_dump() | fields | {"name": own.name}
-        elif callable(function):
-            fields["name"] = name_of(function, BUILT_IN)
-        try:
-            config = RewardConfig(**fields)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            cause = f"{problem['loc'][0]}: {problem['msg']}" if problem["loc"] else problem["ctx"]["error"]
-            raise UserError(f"rewards.{len(named)}.{cause}") from None
-        revealed(config.url, f"rewards.{len(named)}.url")  # refuses a stored, masked one before any model is loaded
-        label = config.label or config.name.rpartition(":")[2].strip("<>")
-        while label in named:
-            label = f"{label}_{len(named) + 1}"
-        if not callable(function):
-            function = None if config.name in _CONFIGURED else _function(config)
-        named[label] = function, config
-    return [
-        Reward(label, _configured(config) if own is None else own, config) for label, (own, config) in named.items()
-    ]
+def _make_group_reward(config: RewardConfig) -> RewardFunction:
+    if config.name == "model":
+        from lightrft_like.rewards.model import ModelReward
 
+        return ModelReward(config)
+    if config.name == "judge":
+        from lightrft_like.rewards.judge import Judge
 
-def _configured(config: RewardConfig) -> RewardFunction:
-    return pkgutil.resolve_name(f"lightrft_like.rewards.{_CONFIGURED[config.name]}")(config)
+        return Judge(config)
+    from lightrft_like.rewards.remote import RemoteReward
+
+    return RemoteReward(config)

@@ -12,7 +12,7 @@ from lightrft_like.rewards.matching.options import option_keys, options_of
 from lightrft_like.rewards.matching.picks import option_in
 from lightrft_like.rewards.matching.quantities import MAX_LENGTH, Quantity, quantity_of, same_quantity
 from lightrft_like.rewards.matching.symbolic import Pair
-from lightrft_like.rewards.matching.text import bare, normal
+from lightrft_like.rewards.matching.text import bare, comparable
 from lightrft_like.rewards.matching.values import final_value, has_words, marked_value
 
 # Dates, ranges, versions and times of day. As arithmetic, 2024-01-05 would equal 2024-05-01.
@@ -23,6 +23,10 @@ _ATTACHED_UNIT = re.compile(r"(?<=\d)(?=[msghL](?:\^\{?[23]\}?)?$)")
 _OPTION_LABEL = re.compile(r"^\([A-E]\) ?")  # competition solutions end in "(B) 12"
 _INEQUALITY = re.compile(r"[<>≤≥≠]|!=|\\(?:[lg]eq?|neq?|[lg]t)(?![a-z])")
 _SEPARATOR = re.compile(r";|,(?!\d{3}\b)")
+# The 8 in 52_8 or 52_{8}, and the word in 52_{\text{eight}}. math-verify would drop it.
+_BASE = re.compile(r"(?<=[\dA-F])\)? ?_ ?(?:\{[ (]*+(\d{1,2}|[a-z]{3,8})[ )]*+\}|(\d{1,2})(?!\d))")
+_NUMERAL = re.compile(r"-?\(?(?=[A-F.]*+\d)[\dA-F.]++")
+_BASE_NAMES = ("two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve")
 _PLAIN_NUMBER = re.compile(r"-?[\d.,]++")
 
 
@@ -35,19 +39,20 @@ def math(
 ) -> list[float | None]:
     """1 if the final answer equals the key mathematically, else 0, as also when the check runs out of time."""
     rows = rules.rows_of(answer, choices, columns)
-    checks = [
-        _checks(conclusion(response), row)
-        for response, row in zip(responses_of(completions, columns), rows, strict=True)
-    ]
-    verdicts = equal({pair for own in checks if isinstance(own, list) for pair in own})
+    responses = responses_of(completions, columns)
+    checks = [_checks(conclusion(response), row) for response, row in zip(responses, rows, strict=True)]
+    # All of a batch's pairs are compared together, so that they share the workers and the time limit.
+    verdicts = equal({pair for check in checks if isinstance(check, list) for pair in check})
     scores: list[float | None] = []
     timeouts = 0
-    for own in checks:
-        if isinstance(own, list):
-            scores.append(float(any(verdicts[pair] for pair in own)))
-            timeouts += not scores[-1] and any(verdicts[pair] is None for pair in own)
+    for check in checks:
+        if not isinstance(check, list):
+            scores.append(check)
+        elif any(verdicts[pair] for pair in check):
+            scores.append(1.0)
         else:
-            scores.append(own)
+            scores.append(0.0)
+            timeouts += any(verdicts[pair] is None for pair in check)
     if log_metric:
         log_metric("math_timeouts", timeouts)
     return scores
@@ -80,8 +85,8 @@ def is_letter(reference: str) -> bool:
 def equal(pairs: Collection[Pair]) -> dict[Pair, bool | None]:
     """Whether each key's value equals its answer's. None where the time ran out."""
     compared = {pair: _compare(*pair) for pair in pairs}
-    verdicts = symbolic.equivalent({own for own in compared.values() if isinstance(own, tuple)})
-    return {pair: verdicts[own] if isinstance(own, tuple) else own for pair, own in compared.items()}
+    verdicts = symbolic.equivalent({result for result in compared.values() if isinstance(result, tuple)})
+    return {pair: verdicts[result] if isinstance(result, tuple) else result for pair, result in compared.items()}
 
 
 def _compare(key_text: str, answer_text: str) -> bool | Pair:
@@ -89,13 +94,17 @@ def _compare(key_text: str, answer_text: str) -> bool | Pair:
     if not answer_text.strip():
         return False
     if max(len(key_text), len(answer_text)) > MAX_LENGTH:
-        return normal(key_text) == normal(answer_text)
+        return comparable(key_text) == comparable(answer_text)
+    key_bases, answer_bases = _bases(key_text), _bases(answer_text)
+    if key_bases and answer_bases and key_bases != answer_bases:  # like a unit, a base may be left to the question
+        return False
+    key_text, answer_text = _without_base(key_text), _without_base(answer_text)
     key = quantity_of(key_text)
     answer = _in_the_form_of(key, answer_text)
     if key.number is not None and answer.number is not None:
         return same_quantity(key, answer)
     if has_words(key.expression) or has_words(answer.expression):
-        return normal(key_text).replace(" ", "") == normal(answer_text).replace(" ", "")
+        return comparable(key_text).replace(" ", "") == comparable(answer_text).replace(" ", "")
     if not answer.expression or units.conversion(answer.unit, key.unit) != 1:
         return False
     key_formula, answer_formula = _formula(key), _formula(answer)
@@ -104,6 +113,25 @@ def _compare(key_text: str, answer_text: str) -> bool | Pair:
     if _NOT_ARITHMETIC.fullmatch(key.expression):
         return False
     return key_formula, answer_formula
+
+
+def _bases(text: str) -> set[str]:
+    """The bases in which its numerals are written. Of a calculation, only the result counts."""
+    result = text.rpartition("=")[2]
+    bases = set()
+    for numeral in _NUMERAL.finditer(result):
+        if base := _BASE.match(result, numeral.end()):
+            name = base[1] or base[2]
+            bases.add(str(2 + _BASE_NAMES.index(name)) if name in _BASE_NAMES else name)
+    return bases
+
+
+def _without_base(text: str) -> str:
+    """The digits alone, if the text is one numeral with a base."""
+    numeral = _NUMERAL.match(text)
+    if numeral and _BASE.fullmatch(text.rstrip(". "), numeral.end()):
+        return numeral[0].replace("(", "")
+    return text
 
 
 def _in_the_form_of(key: Quantity, text: str) -> Quantity:
@@ -124,4 +152,6 @@ def _formula(quantity: Quantity) -> str:
     text = _E_NOTATION.sub(r" \\times 10^{\1}", quantity.expression.replace("~", " "))
     if _NUMBERS_APART.fullmatch(text):
         text = text.replace(" ", ", ")  # it would add up "1 2 3"
-    return (text + "%" * quantity.percent).replace("%", "\\%").replace("°", "^\\circ")
+    if quantity.percent:
+        text += "%"
+    return text.replace("%", "\\%").replace("°", "^\\circ")

@@ -18,7 +18,7 @@ from lightrft_like.data.media.decoding import decode_image, reading
 from lightrft_like.data.types import Example, Group, Media, MediaKind, Rollout, RowError
 from lightrft_like.rewards.base import group_of, reply_of
 
-_SPECIAL = r"<[|｜][^<>]{1,40}[|｜]>|</?s>|<(?:bos|eos|pad|(?:start|end)_of_turn|image)>"  # noqa: RUF001
+_SPECIAL_TOKEN = r"<[|｜][^<>]{1,40}[|｜]>|</?s>|<(?:bos|eos|pad|(?:start|end)_of_turn|image)>"  # noqa: RUF001
 
 
 class _Strict(BaseModel):
@@ -37,8 +37,11 @@ class _Item(_Strict):
     def media(self) -> Media:
         if sum(bool(form) for form in (self.file, self.array, self.frames)) != 1:
             raise RowError("a media item needs one of file, array and frames")
-        source = _array(self.array) if self.array else self.file or [frame.media() for frame in self.frames or ()]
-        return Media(self.kind, source, self.rate)
+        if self.array:
+            return Media(self.kind, _array(self.array), self.rate)
+        if self.frames:
+            return Media(self.kind, [frame.media() for frame in self.frames], self.rate)
+        return Media(self.kind, self.file, self.rate)
 
 
 def _array(data: bytes) -> np.ndarray:
@@ -85,7 +88,7 @@ class _Group(_Strict):
         messages = [message.message() for message in self.messages] if self.messages else prompt
         example = _example(prompt, messages, [item.media() for item in self.media], self.columns)
         group = group_of(example, self.completions, self.rendered_prompt)
-        if any(own and len(own) != len(self.completions) for own in (self.completion_ids, self.turns)):
+        if any(lists and len(lists) != len(self.completions) for lists in (self.completion_ids, self.turns)):
             raise RowError("completion_ids and turns need a list for each completion")
         for rollout, turns in zip(group.rollouts, self.turns or (), strict=False):
             rollout.turns = [turn.message() for turn in turns]
@@ -95,18 +98,20 @@ class _Group(_Strict):
 
 
 def _example(prompt: Any, messages: Any, media: list[Media], columns: dict[str, Any]) -> Example:
-    messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-    places = [
-        p["type"] for m in messages if not isinstance(m["content"], str) for p in m["content"] if p["type"] != "text"
-    ]
-    if media and not places and not (isinstance(prompt, str) and re.search(_SPECIAL, prompt)):
+    """Media for which the messages have no place goes before the last message's text."""
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    parts = [part for message in messages if not isinstance(message["content"], str) for part in message["content"]]
+    places = [part["type"] for part in parts if part["type"] != "text"]
+    # A prompt that is rendered already has its own placeholders.
+    if media and not places and not (isinstance(prompt, str) and re.search(_SPECIAL_TOKEN, prompt)):
         *earlier, last = messages
         text = [_part("text", last["content"])] if isinstance(last["content"], str) else last["content"]
         messages = [*earlier, last | {"content": [_part(item.kind) for item in media] + text}]
     elif places and places != [item.kind for item in media]:
         raise RowError(f"the messages have places for {places}, but the media are {[item.kind for item in media]}")
     prefilled = messages[-1]["role"] == "assistant"
-    return Example(messages, media, prompt, columns, isinstance(prompt, str), prefilled=prefilled)
+    return Example(messages, media, prompt, columns, plain=isinstance(prompt, str), prefilled=prefilled)
 
 
 class Native(_Strict):
@@ -131,42 +136,47 @@ class Legacy(BaseModel):
         return self
 
     def read(self) -> list[Group]:
+        """Neighbouring queries with the same prompt, reference and images form a group."""
+        absent = [None] * len(self.queries)
         groups: list[Group] = []
-        absent, previous = [None] * len(self.queries), None
-        for query, *row in zip(
-            self.queries, *(v or absent for v in (self.prompts, self.references, self.images)), strict=True
+        previous_row = None
+        for query, sent_prompt, reference, images in zip(
+            self.queries, self.prompts, self.references or absent, self.images or absent, strict=True
         ):
-            prompt, completion = _split(query, str(row[0]))
-            media = [Media("image", image) for image in row[2] or ()]
-            group = group_of(
-                _example(prompt, prompt, media, {"answer": row[1]} if self.references else {}), [completion]
-            )
-            if (prompt, row) == previous:
+            prompt, completion = _split(query, sent_prompt)
+            media = [Media("image", image) for image in images or ()]
+            columns = {"answer": reference} if self.references else {}
+            group = group_of(_example(prompt, prompt, media, columns), [completion])
+            row = (sent_prompt, reference, images)
+            if row == previous_row:
                 groups[-1].rollouts += group.rollouts
             else:
                 groups.append(group)
-            previous = prompt, row
+            previous_row = row
         return groups
 
 
 def _split(query: str, prompt: str) -> tuple[str, str]:
-    """Padding and expanded placeholders are runs of one special token, which the prompt has once or not at all."""
-    query, prompt = (re.sub(f"({_SPECIAL})\\1+", r"\1", text) for text in (query, prompt))
+    """The prompt, and the response without the special tokens that end it."""
+    # Padding and expanded placeholders are runs of one special token, which the prompt has once or not at all.
+    query, prompt = (re.sub(f"({_SPECIAL_TOKEN})\\1+", r"\1", text) for text in (query, prompt))
     if prompt not in query:
         raise RowError("a query does not contain its prompt")
-    pieces = re.split(f"({_SPECIAL})", query.partition(prompt)[2] if prompt else query)
+    # Text and special tokens in turn
+    pieces = re.split(f"({_SPECIAL_TOKEN})", query.partition(prompt)[2] if prompt else query)
     while len(pieces) > 1 and not pieces[-1].strip():
         del pieces[-2:]
     return prompt, "".join(pieces)
 
 
-def _encoded(data: bytes) -> str:
+def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-def _saved(image: Any, **options: Any) -> str:
-    image.save(file := io.BytesIO(), **options)
-    return _encoded(file.getvalue())
+def _image_as_base64(image: Any, **options: Any) -> str:
+    file = io.BytesIO()
+    image.save(file, **options)
+    return _base64(file.getvalue())
 
 
 def write_media(media: Media, limits: MediaConfig) -> dict[str, Any]:
@@ -174,25 +184,26 @@ def write_media(media: Media, limits: MediaConfig) -> dict[str, Any]:
     item = {"kind": media.kind, "rate": media.rate}
     with reading(media, limits) as source:
         if hasattr(source, "read"):
-            return item | {"file": _encoded(source.read())}
+            return item | {"file": _base64(source.read())}
         if media.kind == "image":
-            return item | {"file": _saved(decode_image(media, limits), format="PNG", compress_level=1)}
+            return item | {"file": _image_as_base64(decode_image(media, limits), format="PNG", compress_level=1)}
         if media.kind == "video" and isinstance(source, list):
             return item | {"frames": [write_media(frame, limits) for frame in source]}
-        np.lib.format.write_array(file := io.BytesIO(), np.asarray(source), (1, 0), allow_pickle=False)
-        return item | {"array": _encoded(file.getvalue())}
+        file = io.BytesIO()
+        np.lib.format.write_array(file, np.asarray(source), version=(1, 0), allow_pickle=False)
+        return item | {"array": _base64(file.getvalue())}
 
 
-def _is_plain(value: Any) -> bool:
+def _fits_json(value: Any) -> bool:
     if isinstance(value, dict):
-        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
+        return all(isinstance(key, str) and _fits_json(item) for key, item in value.items())
     if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
+        return all(map(_fits_json, value))
     return value is None or isinstance(value, str | int) or (isinstance(value, float) and np.isfinite(value))
 
 
-def _bare(messages: Any) -> Any:
-    """Without whatever names a file."""
+def _without_sources(messages: Any) -> Any:
+    """The messages with only the type and the text of each part, so that no path or URL is sent."""
     if isinstance(messages, str):
         return messages
 
@@ -200,6 +211,7 @@ def _bare(messages: Any) -> Any:
         if isinstance(content, str):
             return content
         typed = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
+        # OpenAI's names for the types are input_audio and image_url.
         kinds = [re.sub("^input_|_url$", "", part["type"]) for part in typed]
         return [{"type": kind, "text": part.get("text") or ""} for kind, part in zip(kinds, typed, strict=True)]
 
@@ -210,13 +222,13 @@ def write_native(groups: Sequence[Group], limits: MediaConfig) -> dict[str, Any]
     return {
         "groups": [
             {
-                "prompt": _bare(group.example.prompt),
-                "messages": _bare(group.example.messages),
+                "prompt": _without_sources(group.example.prompt),
+                "messages": _without_sources(group.example.messages),
                 "media": [write_media(media, limits) for media in group.example.media],
-                "columns": {name: value for name, value in group.example.columns.items() if _is_plain(value)},
+                "columns": {name: value for name, value in group.example.columns.items() if _fits_json(value)},
                 "rendered_prompt": group.prompt.text,
                 "completions": [rollout.text if reply_of(rollout) else None for rollout in group.rollouts],
-                "turns": [_bare(rollout.turns) for rollout in group.rollouts],
+                "turns": [_without_sources(rollout.turns) for rollout in group.rollouts],
                 "completion_ids": [rollout.ids for rollout in group.rollouts],
             }
             for group in groups
@@ -229,16 +241,18 @@ def write_legacy(groups: Sequence[Group], dialect: str, limits: MediaConfig, tok
     def response(rollout: Rollout) -> str:
         return tokenizer.decode(rollout.ids, clean_up_tokenization_spaces=False) if tokenizer else rollout.text
 
+    def jpegs(example: Example) -> list[str]:
+        return [_image_as_base64(decode_image(media, limits), format="JPEG", quality=95) for media in example.media]
+
     single = [replace(group, rollouts=[rollout]) for group in groups for rollout in group.rollouts]
     examples = [group.example for group in single if group.example]
-    texts, references = ("queries", "references") if dialect == "lightrft" else ("query", "labels")
+    answers = [example.columns.get("answer") for example in examples]
+    queries_field, references_field = ("queries", "references") if dialect == "lightrft" else ("query", "labels")
     body: dict[str, Any] = {
-        texts: [group.prompt.text + response(group.rollouts[0]) for group in single],
+        queries_field: [group.prompt.text + response(group.rollouts[0]) for group in single],
         "prompts": [group.prompt.text for group in single],
-        references: [answer if _is_plain(answer := e.columns.get("answer")) else str(answer) for e in examples],
+        references_field: [answer if _fits_json(answer) else str(answer) for answer in answers],
     }
     if any(example.media for example in examples):
-        body["images"] = [
-            [_saved(decode_image(m, limits), format="JPEG", quality=95) for m in e.media] or None for e in examples
-        ]
+        body["images"] = [jpegs(example) or None for example in examples]
     return body

@@ -9,7 +9,7 @@ from lightrft_like.answers import concluded_answer, conclusion, final_answer, re
 from lightrft_like.rewards.matching.keys import references_of
 from lightrft_like.rewards.matching.options import OptionKey, option_keys, options_of, several_letters
 from lightrft_like.rewards.matching.picks import option_in
-from lightrft_like.rewards.matching.text import bare, normal
+from lightrft_like.rewards.matching.text import bare, comparable
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ def rows_of(answer: Sequence[Any], choices: Sequence[Any] | None, columns: Mappi
     per_row = {name: cells for name, cells in columns.items() if isinstance(cells, list) and len(cells) == len(answer)}
     options = [None] * len(answer) if choices is None else choices
     return [
-        Row(key, own, {name: cells[index] for name, cells in per_row.items()})
-        for index, (key, own) in enumerate(zip(answer, options, strict=True))
+        Row(key, row_options, {name: cells[index] for name, cells in per_row.items()})
+        for index, (key, row_options) in enumerate(zip(answer, options, strict=True))
     ]
 
 
@@ -46,10 +46,10 @@ def exact_match(completions: Sequence[Any], answer: Sequence[Any], **columns: An
     """The marked answer, or else the whole response, equals the key but for case, spacing and a full stop."""
     scores: list[float | None] = []
     for response, key in zip(responses_of(completions, columns), answer, strict=True):
-        accepted = {normal(reference) for reference in references_of(key)}
+        accepted = {comparable(reference) for reference in references_of(key)}
         if accepted and isinstance(key, str):
-            accepted.add(normal(key))  # what looks like a list of alternatives may be the answer itself
-        scores.append(float(normal(concluded_answer(response)) in accepted) if accepted else None)
+            accepted.add(comparable(key))  # what looks like a list of alternatives may be the answer itself
+        scores.append(float(comparable(concluded_answer(response)) in accepted) if accepted else None)
     return scores
 
 
@@ -62,6 +62,7 @@ def choice(
 
 
 def choice_score(text: str, row: Row) -> float | None:
+    """`text` is what follows the response's reasoning."""
     options = options_of(row.choices)
     keys = option_keys(row.answer, options, row.columns)
     for key in keys:
@@ -72,10 +73,10 @@ def choice_score(text: str, row: Row) -> float | None:
 
 def _picks(text: str, key: OptionKey, options: list[str]) -> bool:
     answer = bare(final_answer(text))
-    if key.index is None:
+    if key.index is None:  # the key names several options, or none
         if letters := several_letters(key.text, options):
             return several_letters(answer, options) == letters
-        return normal(answer) == normal(key.text)
+        return comparable(answer) == comparable(key.text)
     if not options:
         return answer == key.text or option_in(text, options) == key.index
     # Where the right option is the note D, the answer D is right, although it is also another option's letter.

@@ -1,10 +1,10 @@
 """`lightrft-like chat`: a conversation with a model, typed or piped in."""
 
-import importlib
 import logging
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -12,14 +12,13 @@ from lightrft_like.config.inference import Inference
 from lightrft_like.data.encoding.encoder import Encoder
 from lightrft_like.data.media.markers import media_of
 from lightrft_like.data.pretrained import Pretrained
-from lightrft_like.data.types import Example, Media, MediaKind, Message, RowError
+from lightrft_like.data.types import Example, Media, MediaKind, Message, Prompt, RowError
 from lightrft_like.distributed import World
 from lightrft_like.engines.base import Request
+from lightrft_like.engines.generator import Generator
 from lightrft_like.engines.native.engine import NativeEngine
 from lightrft_like.engines.sampling import Sampler
 from lightrft_like.errors import UserError
-from lightrft_like.models.ilql import with_heads
-from lightrft_like.models.loading import ModelLoader
 from lightrft_like.models.probe import media_samples
 from lightrft_like.rewards.model import is_scalar
 from lightrft_like.runs.progress import messages_shown
@@ -32,10 +31,11 @@ _HELP = """\
 /reset                                  forget the conversation
 /quit                                   leave, as Ctrl-D does; Ctrl-C drops a reply
 A line that ends in \\ goes on in the next. A message that begins with / is written //."""
+_STAND_IN_REPLY = "..."
 
 
-class _Echo(Sampler):
-    """Prints a reply as it grows."""
+class _StreamingSampler(Sampler):
+    """Prints a reply as it grows. The engine asks for `finish_reason` after each token."""
 
     prompt = ""
     shown = ""
@@ -53,31 +53,37 @@ class _Echo(Sampler):
 
 class Chat:
     def __init__(self, inference: Inference) -> None:
-        self.config, world = inference.config, World.single()
-        config = self.config
+        self.config = config = inference.config
         self.pretrained = pretrained = Pretrained(config.model)
         if is_scalar(pretrained.config):
             raise UserError(f"model.path: '{pretrained.path}' is a reward model, which scores and does not write")
         self.encoder = Encoder(pretrained, config.data)
+        world = World.single()
         strategy = make_strategy(config.strategy, config.model.precision, world)
-        actor = ModelLoader(config.model, pretrained, media_samples(self.encoder), world).actor(strategy.dtype)
-        self.model = strategy.frozen(with_heads(actor, pretrained.path, None, learns=False))
-        self.engine = NativeEngine(config.rollout.model_copy(update={"prompts_per_step": 1}), pretrained, strategy)
-        self.engine.sampler = self.echo = _Echo(config.rollout, pretrained)
-        self.remembers, self.turn = self.encoder.has_template and config.data.chat_template, 0
+        rollout = config.rollout.model_copy(update={"engine": "native"})  # no other engine streams
+        self.generator = Generator(config.model, rollout, pretrained, strategy)
+        self.generator.start(world, media_samples(self.encoder))
+        assert isinstance(self.generator.engine, NativeEngine)
+        self.stream = _StreamingSampler(rollout, pretrained)
+        self.generator.engine.sampler = self.stream
+        self.keeps_history = self.encoder.has_template and config.data.chat_template
+        self.turn = 0
         self.reset()
 
     def reset(self) -> None:
         system = self.config.data.system_prompt
         self.messages: list[Message] = [self.encoder.message("system", system)] if system else []
-        self.media: list[Media] = []
-        self.attached: list[Media] = []
+        self.media: list[Media] = []  # of the messages so far
+        self.attached: list[Media] = []  # for the next message
 
-    def take(self, line: str) -> None:
+    def handle(self, line: str) -> None:
+        """The line is a message or a command."""
         word, _, rest = line.strip().partition(" ")
         kind: Any = word[1:]
-        if not word.startswith("/") or word.startswith("//"):
-            self.say(line.lstrip()[1:] if word.startswith("/") else line)
+        if not word.startswith("/"):
+            self.say(line)
+        elif word.startswith("//"):
+            self.say(line.lstrip()[1:])
         elif kind in get_args(MediaKind):
             self.attach(media_of(kind, rest.strip().strip("'\""), Path(), None))
         elif word == "/reset":
@@ -93,65 +99,90 @@ class Chat:
         self.attached.append(media)
 
     def say(self, text: str) -> None:
-        encoder, rollout, (attached, self.attached) = self.encoder, self.config.rollout, (self.attached, [])
+        encoder = self.encoder
+        attached = self.attached
+        self.attached = []
         messages = [*self.messages, encoder.message("user", *attached, encoder.inert(text))]
-        example = Example(messages, self.media + attached, text, {}, plain=not self.remembers)
-        prompt = encoder.prompt(encoder.render(example), example.media)
-        if (room := (self.pretrained.context or sys.maxsize) - len(prompt.ids)) <= 0:
+        example = Example(messages, self.media + attached, text, {}, plain=not self.keeps_history)
+        reply = self._stream_reply(encoder.prompt(encoder.render(example), example.media))
+        if self.keeps_history:
+            self._remember(example, reply)
+
+    def _stream_reply(self, prompt: Prompt) -> str:
+        rollout = self.config.rollout
+        room = (self.pretrained.context or sys.maxsize) - len(prompt.ids)
+        if room <= 0:
             raise RowError(f"{len(prompt.ids)} tokens leave no room in the model's context; /reset starts afresh")
         self.turn += 1
-        self.echo.prompt, self.echo.shown = prompt.text, ""
-        seeds, limit = [(self.config.run.seed, self.turn)], min(room, rollout.max_new_tokens)
+        limit = min(room, rollout.max_new_tokens)
+        request = Request(prompt, [(self.config.run.seed, self.turn)], rollout.eval_temperature, limit=limit)
+        self.stream.prompt = prompt.text
+        self.stream.shown = ""
         try:
-            with self.engine.awake(self.model):
-                ((reply,),) = self.engine.generate([Request(prompt, seeds, rollout.eval_temperature, limit=limit)])
-            self.echo.show(said := encoder.chat.text(reply.ids, prompt.text, rollout.stop))
+            with self.generator.awake():
+                (reply,) = self.generator.generate([request])
+            self.stream.show(reply.text)
         finally:
             print(flush=True)
         if reply.truncated:
             log.warning("The reply was cut off after %d tokens.", limit)
-        if self.remembers:
-            self.messages, self.media = [*messages, encoder.message("assistant", encoder.inert(said))], example.media
+        return reply.text
+
+    def _remember(self, example: Example, reply: str) -> None:
+        """Some templates refuse a history with an empty reply, or with one that is all reasoning."""
+        encoder = self.encoder
+        turn = encoder.message("assistant", encoder.inert(reply))
+        try:
+            encoder.render(replace(example, messages=[*example.messages, turn, encoder.message("user", "Go on.")]))
+        except RowError as error:
+            log.warning("That reply is remembered as '%s', since %s", _STAND_IN_REPLY, error)
+            turn = encoder.message("assistant", _STAND_IN_REPLY)
+        self.messages = [*example.messages, turn]
+        self.media = example.media
 
 
-def _line(prompt: str) -> str:
+def _read_line(prompt: str) -> str:
+    """Without the byte order mark and the carriage return that a file from Windows has."""
     try:
         return input(prompt).encode().decode("utf-8-sig").removesuffix("\r")
     except UnicodeError:
         raise UserError("the input is not UTF-8 text") from None
 
 
-def _messages(typed: bool) -> Iterator[str]:
+def _messages(interactive: bool) -> Iterator[str]:
     with suppress(EOFError):
-        while (line := _line("> " * typed)).strip() not in ("/quit", "/exit"):
+        while True:
+            line = _read_line("> " if interactive else "")
+            if line.strip() in ("/quit", "/exit"):
+                return
             while line.endswith("\\"):
-                line = f"{line[:-1]}\n{_line('. ' * typed)}"
+                line = line[:-1] + "\n" + _read_line(". " if interactive else "")
             if line.strip():
                 yield line
 
 
 def chat(inference: Inference) -> None:
     """Replies go to the standard output, and all else to the standard error. Piped input stops at a mistake."""
-    typed = sys.stdin.isatty()
+    interactive = sys.stdin.isatty()
     with messages_shown(True):
         for warning in inference.warnings:
             log.warning("%s", warning)
         session = Chat(inference)
-        if not session.remembers:
+        if not session.keeps_history:
             log.info("Without a chat template, each message is continued by itself.")
-        if typed:
+        if interactive:
             with suppress(ImportError):
-                importlib.import_module("readline")  # gives `input` editing and a history
+                import readline  # noqa: F401 - importing it gives `input` editing and a history
             log.info("%s", _HELP)
-        for number, line in enumerate(_messages(typed), 1):
+        for number, line in enumerate(_messages(interactive), 1):
             try:
-                session.take(line)
+                session.handle(line)
             except RowError as error:
-                if not typed:
+                if not interactive:
                     raise UserError(f"message {number}: {error}") from None
                 print(printable(f"error: {error}"), file=sys.stderr)
             except KeyboardInterrupt:
-                if not typed:
+                if not interactive:
                     raise
         if session.attached:
             log.warning("No message followed the last attachment, so it was not sent.")

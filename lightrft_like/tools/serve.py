@@ -13,6 +13,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import SecretStr, ValidationError
@@ -23,7 +24,7 @@ from lightrft_like.data.types import Group, RowError
 from lightrft_like.distributed import World, watchdog
 from lightrft_like.errors import UserError, import_extra
 from lightrft_like.models.batching import rollouts_of
-from lightrft_like.rewards.base import GroupReward
+from lightrft_like.rewards.calling import for_future
 from lightrft_like.rewards.loading import Reward
 from lightrft_like.rewards.protocol import Legacy, Native
 from lightrft_like.rewards.scorer import Scorer
@@ -32,24 +33,33 @@ from lightrft_like.runs.progress import messages_shown
 log = logging.getLogger(__name__)
 _MAX_PENDING = 256  # requests in memory; more get status 503, and clients try again
 _SHUTDOWN_SECONDS = 10  # after a signal, for the requests that are under way
-Job = tuple[list[Group], Future[dict[str, Any]]]
+Reply = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Request:
+    groups: list[Group]
+    reply: Future[Reply]
 
 
 class Batcher:
     """One thread scores, taking all the requests that have arrived meanwhile."""
 
-    def __init__(self, scorer: Scorer, size: int) -> None:
-        self.scorer, self.size, self.waiting = scorer, size, queue.SimpleQueue[Job]()
+    def __init__(self, scorer: Scorer, batch_size: int) -> None:
+        self.scorer = scorer
+        self.batch_size = batch_size
+        self._waiting = queue.SimpleQueue[_Request]()
         self._busy_since: float | None = None
         threading.Thread(target=self._run, name="scoring", daemon=True).start()
 
-    def submit(self, groups: list[Group]) -> Future[dict[str, Any]]:
-        for example in (group.example for group in groups if group.example):
-            self.scorer.check_row(example)
-            self.scorer.require_columns(example.columns, "the request")
-        future: Future[dict[str, Any]] = Future()
-        self.waiting.put((groups, future))
-        return future
+    def submit(self, groups: list[Group]) -> Future[Reply]:
+        for group in groups:
+            assert group.example is not None
+            self.scorer.check_row(group.example)
+            self.scorer.require_columns(group.example.columns, "the request")
+        request = _Request(groups, Future())
+        self._waiting.put(request)
+        return request.reply
 
     def busy_seconds(self) -> float:
         """How long the current batch has taken. No other starts beside it, since a reward need not be thread-safe."""
@@ -58,40 +68,40 @@ class Batcher:
 
     def _run(self) -> None:
         while True:
-            jobs = [self.waiting.get()]
-            while not self.waiting.empty() and sum(len(rollouts_of(groups)) for groups, _ in jobs) < self.size:
-                jobs.append(self.waiting.get())
-            self._answer([job for job in jobs if job[1].set_running_or_notify_cancel()])
+            batch = [self._waiting.get()]
+            while not self._waiting.empty() and sum(len(rollouts_of(r.groups)) for r in batch) < self.batch_size:
+                batch.append(self._waiting.get())
+            self._answer([request for request in batch if request.reply.set_running_or_notify_cancel()])
 
-    def _answer(self, jobs: list[Job]) -> None:
+    def _answer(self, batch: list[_Request]) -> None:
         try:
-            answers = self._score([groups for groups, _ in jobs])
+            replies = self._score(batch)
         except BaseException as error:  # whatever a reward raises, this thread goes on
-            if len(jobs) == 1:
-                fits_future = isinstance(error, Exception) and not isinstance(error, StopIteration)
-                jobs[0][1].set_exception(error if fits_future else RuntimeError(repr(error)))
+            if len(batch) == 1:
+                batch[0].reply.set_exception(for_future(error))
             else:
-                for job in jobs:  # one bad request must not fail those that came with it
-                    self._answer([job])
+                for request in batch:  # one bad request must not fail those that came with it
+                    self._answer([request])
             return
-        for (_, future), answer in zip(jobs, answers, strict=True):
-            future.set_result(answer)
+        for request, reply in zip(batch, replies, strict=True):
+            request.reply.set_result(reply)
 
-    def _score(self, requests: list[list[Group]]) -> list[dict[str, Any]]:
-        everyone = [group for groups in requests for group in groups]
-        self.scorer.columns = {name for group in everyone if group.example for name in group.example.columns}
+    def _score(self, batch: list[_Request]) -> list[Reply]:
+        groups = [group for request in batch for group in request.groups]
+        self.scorer.columns = {name for group in groups if group.example for name in group.example.columns}
         self._busy_since = time.monotonic()
         try:
-            logged = self.scorer.score(everyone, 0, 0)
+            logged = self.scorer.score(groups, step=0, last_step=0)
         finally:
             self._busy_since = None
         means = {name: _finite(sum(values) / len(values)) for name, values in logged.items()}
-        answers = []
-        for rollouts in map(rollouts_of, requests):
-            rewards = [_finite(rollout.reward) for rollout in rollouts]
-            parts = {label: [_finite(r.rewards[label]) for r in rollouts] for label in rollouts[0].rewards}
-            answers.append({"rewards": rewards, "scores": rewards, "extra_logs": means | parts})
-        return answers
+        replies = []
+        for request in batch:
+            rollouts = rollouts_of(request.groups)
+            totals = [_finite(rollout.reward) for rollout in rollouts]
+            by_label = {label: [_finite(r.rewards[label]) for r in rollouts] for label in rollouts[0].rewards}
+            replies.append({"rewards": totals, "scores": totals, "extra_logs": means | by_label})
+        return replies
 
 
 def _finite(value: float | None) -> float | None:
@@ -107,9 +117,14 @@ def _is_loopback(host: str) -> bool:
 
 
 class Service:
+    """The HTTP application: it checks a request's token and size, and hands its groups to the batcher."""
+
     def __init__(self, batcher: Batcher, config: ServerConfig, token: SecretStr | None) -> None:
         self.fastapi = import_extra("fastapi", "serve-reward", "serve")
-        self.batcher, self.config, self.token, self.pending = batcher, config, token, 0
+        self.batcher = batcher
+        self.config = config
+        self.token = token
+        self.pending = 0  # requests that are being read or scored
         self.max_bytes = int(config.max_request_megabytes * 2**20)
         self.app = self.fastapi.FastAPI(openapi_url=None)
         for path in ("/", "/get_reward"):
@@ -117,34 +132,36 @@ class Service:
         self.app.add_route("/health", self._health)
 
     async def _health(self, _: Any) -> Any:
-        respond, seconds = self.fastapi.responses.JSONResponse, self.batcher.busy_seconds()
+        respond = self.fastapi.responses.JSONResponse
+        seconds = self.batcher.busy_seconds()
         if seconds > self.config.stuck_seconds:
             return respond({"ready": False, "reason": f"a reward has not returned for {seconds:.0f} seconds"}, 503)
         return respond({"ready": True})
 
     async def _score(self, request: Any) -> Any:
         refuse = self.fastapi.HTTPException
-        self._admit(request)
+        self._check_headers(request)
         self.pending += 1
         try:
             body = await self._body(request)
-            future = await asyncio.to_thread(lambda: self.batcher.submit(_parsed(body)))
+            future = await asyncio.to_thread(lambda: self.batcher.submit(_read_groups(body)))
             return self.fastapi.responses.JSONResponse(await asyncio.wrap_future(future))
         except ValidationError as error:
             problem = error.errors()[0]
-            raise refuse(422, ascii(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}")[1:-1]) from None
+            raise refuse(422, _escaped(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}")) from None
         except RowError as error:
-            raise refuse(422, ascii(str(error))[1:-1]) from None
+            raise refuse(422, _escaped(str(error))) from None
         finally:
             self.pending -= 1
 
-    def _admit(self, request: Any) -> None:
-        refuse, headers = self.fastapi.HTTPException, request.headers
+    def _check_headers(self, request: Any) -> None:
+        refuse = self.fastapi.HTTPException
+        headers = request.headers
         if self.token:
             expected = f"Bearer {self.token.get_secret_value()}"
             if not hmac.compare_digest(headers.get("authorization", "").encode(), expected.encode()):
                 raise refuse(401, f"send the token that the server has in {TOKEN_VARIABLE}")
-        elif not _is_loopback(request.url.hostname or ""):  # a web page could reach it under a name of its own
+        elif not _is_loopback(request.url.hostname or ""):  # against DNS rebinding by a web page
             raise refuse(403, "without a token, the server answers only to a loopback address")
         if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise refuse(415, "send application/json")
@@ -152,7 +169,8 @@ class Service:
             raise refuse(503, "too many requests are waiting")
 
     async def _body(self, request: Any) -> bytes:
-        body, announced = bytearray(), int(request.headers.get("content-length", 0))
+        body = bytearray()
+        announced = int(request.headers.get("content-length", 0))
         if announced <= self.max_bytes:
             async for chunk in request.stream():
                 body += chunk
@@ -163,7 +181,12 @@ class Service:
         return bytes(body)
 
 
-def _parsed(body: bytes) -> list[Group]:
+def _escaped(message: str) -> str:
+    """It may quote the request, whose lone surrogates could not be sent as UTF-8."""
+    return ascii(message)[1:-1]
+
+
+def _read_groups(body: bytes) -> list[Group]:
     try:
         native = "groups" in json.loads(body)
     except (ValueError, TypeError, RecursionError):
@@ -172,7 +195,8 @@ def _parsed(body: bytes) -> list[Group]:
 
 
 def serve(config: ServeConfig, rewards: Sequence[Reward]) -> None:
-    server, token = config.server, reward_token()
+    server = config.server
+    token = reward_token()
     if not (token or _is_loopback(server.host)):
         raise UserError(
             f"server.host: '{server.host}' is open to others; set {TOKEN_VARIABLE} here and for the clients"
@@ -185,9 +209,8 @@ def serve(config: ServeConfig, rewards: Sequence[Reward]) -> None:
     except OSError as error:
         raise UserError(f"server: cannot listen on {server.host}, port {server.port}: {error.strerror}") from None
     with listener, messages_shown(True), watchdog.running(rank=0), closing(Scorer(rewards)) as scorer:
-        for reward in scorer.rewards:
-            if isinstance(reward.function, GroupReward):
-                reward.function.rests = False
+        for reward in scorer.group_rewards:
+            reward.offload = False  # a server has the device to itself
         scorer.load(World.single(), config.media)
         service = Service(Batcher(scorer, server.batch_size), server, token)
         log.info("Serving at http://%s:%d/", server.host, listener.getsockname()[1])

@@ -10,7 +10,7 @@ _SHARES = ("accuracy", "pass@", "majority", "truncated", "unanswered")
 
 
 def printable(text: str) -> str:
-    """What a terminal would obey is spelt out instead."""
+    """The text with control characters escaped, so that a model's output cannot drive the terminal."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -21,7 +21,14 @@ def summary_lines(summary: Mapping[str, Any]) -> Iterator[str]:
             for source in value:
                 yield from ("", *summary_lines(source))
         elif name != "config" and not name.endswith("_interval") and value is not None:
-            form = "{:.1%}" if name.startswith(_SHARES) else "{:.4g}" if isinstance(value, float) else "{}"
-            interval = summary.get(f"{name}_interval")
-            bounds = f"  (95% interval {' to '.join(map(form.format, interval))})" if interval else ""
-            yield printable(f"{name.replace('_', ' '):24} {form.format(value)}{bounds}")
+            line = f"{name.replace('_', ' '):24} {_formatted(name, value)}"
+            if interval := summary.get(f"{name}_interval"):
+                low, high = interval
+                line += f"  (95% interval {_formatted(name, low)} to {_formatted(name, high)})"
+            yield printable(line)
+
+
+def _formatted(name: str, value: Any) -> str:
+    if name.startswith(_SHARES):
+        return f"{value:.1%}"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -13,7 +13,7 @@ from lightrft_like.rewards.matching.text import bare
 READING_COLUMN = "answer_is"
 _READINGS = ("text", "letter", "index")
 # Columns that identify a well-known set, and how that set writes its keys. They decide only between readings that fit.
-_LAYOUTS = (
+_KNOWN_SETS = (
     ({"sub-category", "task"}, "text"),  # MMAU
     ({"question_type", "answer_type"}, "text"),  # MathVista
     ({"options", "subject", "level"}, "letter"),  # MATH-Vision
@@ -21,7 +21,7 @@ _LAYOUTS = (
     ({"options", "answer_index"}, "letter"),  # MMLU-Pro
     ({"question", "subject"}, "index"),  # MMLU and ScienceQA
 )
-_OWN_LABEL = re.compile(r"\(?([A-Z])[).:] ?(?=.)")
+_OPTION_LABEL = re.compile(r"\(?([A-Z])[).:] ?(?=.)")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class OptionKey:
 def options_of(choices: Sequence[Any] | None) -> list[str]:
     """The options' texts, without the labels that some sets put before them."""
     options = [] if choices is None else [bare(str(option)) for option in choices]
-    labels = [label for option in options if (label := _OWN_LABEL.match(option))]
+    labels = list(filter(None, map(_OPTION_LABEL.match, options)))
     if len(labels) == len(options) and "".join(label[1] for label in labels) == letters_for(options):
         return [bare(option[label.end() :]) for option, label in zip(options, labels, strict=True)]
     return options
@@ -54,6 +54,7 @@ def several_letters(text: str, options: list[str]) -> set[str] | None:
 
 
 def _option_key(key: str, options: list[str], columns: Mapping[str, Any]) -> OptionKey:
+    """A key such as 2 or A can be read in several ways. `answer_is` decides, or else the columns of a known set."""
     readings = _readings(key, options)
     if declared := columns.get(READING_COLUMN):
         if declared not in _READINGS:
@@ -72,7 +73,7 @@ def _option_key(key: str, options: list[str], columns: Mapping[str, Any]) -> Opt
     if all(options[index] == options[first] for index in others):
         return OptionKey(first, key)
     filled = {name for name, value in columns.items() if value is not None}
-    for names, reading in _LAYOUTS:
+    for names, reading in _KNOWN_SETS:
         if names <= filled and reading in readings:
             return OptionKey(readings[reading], key)
     return OptionKey(first, key, _ambiguity(key, readings, options))

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 from lightrft_like.answers import marked_answer
 from lightrft_like.rewards.matching import quantities
-from lightrft_like.rewards.matching.text import CJK, bare, normal, plain, standard_number
+from lightrft_like.rewards.matching.text import CJK, bare, comparable, plain, standard_number
 
-_WINDOW = 60
+_WINDOW = 60  # characters beside a phrase that are looked at
 _MARKUP = re.compile(r"[$*`\"]|\\[()\[\]]")
 _LETTER_ALONE = re.compile(r"[(\[]?([A-Za-z])[)\]]?:?")
 _LABEL = re.compile(r"\(?[A-Z][).:]")
@@ -23,6 +23,7 @@ _LOWER_CASE_LETTER = re.compile(r"((?:answer|option|choice)(?: is:?|:)? )([a-z])
 # "A woman" and "I think" name no option, but "A because" does.
 _ARTICLE = re.compile(r"[AI] (?!(?:because|since|as|is|was|or|and|nor|but|which|seems|fits|would be)\b)[a-z]")
 
+# The patterns named _BEFORE and _AFTER are matched against the text on that side of a phrase.
 _FILLER = r"(?:[\s:=(\[-]|\b(?:the|an?|option|choice|letter|clearly|definitely|probably|likely|most|therefore)\b|选项)*"
 _STATED_BEFORE = re.compile(
     r"(?:\banswer(?: to (?:the|this|your) question| here)?(?: is| would be| should be| must be)?"
@@ -55,6 +56,7 @@ _LETTER_BEFORE = re.compile(
     r"(?:\b(?:options?|choices?|is|be|it's|so|thus|therefore|hence|either|think|say)[,:]? |[(\[]|选项 ?|[是为] ?|\n)\Z",
     re.IGNORECASE,
 )
+# These two are matched against the text between two mentions: "B or C", and "B, C" or "B and C".
 _EITHER = re.compile(
     r"[\s,.()\[\]]*(?:/|\b(?:or|nor|maybe|perhaps|possibly|(?:but|although|though) it (?:could|might))\b|或者?|还是)"
     r"(?:[ ,(\[]|\b(?:maybe|perhaps|possibly|else|also|it|is|could|might|be|the|an?|option|choice)\b)*",
@@ -70,10 +72,10 @@ class _Phrase:
     options: dict[str, int]  # by text, since an option may be listed twice
     start: int
     end: int
-    stated: bool
-    by_letter: bool
+    stated: bool  # as the answer: "the answer is B", or "B is correct"
+    by_letter: bool  # as opposed to by the option's text
     certain: bool  # that it is about an option at all
-    rejected: bool = False
+    rejected: bool = False  # "not B", or "B is wrong"
 
 
 def letters_for(options: list[str]) -> str:
@@ -84,10 +86,11 @@ def option_with_text(text: str, options: list[str]) -> int | None:
     """The option that reads the same: exactly, else but for case, else as a number."""
     if text in options:
         return options.index(text)
-    wanted = normal(text).replace(" ", "")
-    found = [option for option in options if normal(option).replace(" ", "") == wanted]
-    found = found or [option for option in options if quantities.same_number(option, text)]
-    return options.index(found[0]) if len(set(found)) == 1 else None
+    wanted = comparable(text).replace(" ", "")
+    matches = [option for option in options if comparable(option).replace(" ", "") == wanted]
+    if not matches:
+        matches = [option for option in options if quantities.same_number(option, text)]
+    return options.index(matches[0]) if len(set(matches)) == 1 else None
 
 
 def option_in(conclusion: str, options: list[str]) -> int | None:
@@ -97,7 +100,9 @@ def option_in(conclusion: str, options: list[str]) -> int | None:
         return picked_option(conclusion, options)
     if (picked := picked_option(marked, options)) is not None:
         return picked
-    if not marked or "</answer>" in conclusion or any(phrase.certain for phrase in _phrases(_prose(marked), options)):
+    if not marked or "</answer>" in conclusion:  # the mark was cut off, or its tags say that it is the answer
+        return None
+    if any(phrase.certain for phrase in _phrases(_prose(marked), options)):  # it hedges, or rejects an option
         return None
     # The box holds a step of the solution, such as a formula, so the answer may be stated outside it.
     text = _prose(conclusion)
@@ -119,6 +124,7 @@ def picked_option(text: str, options: list[str], whole: bool = False) -> int | N
     lines = text.split("\n")
     candidates = [phrase for phrase in phrases if phrase.certain and not phrase.rejected]
     if _LETTER_ALONE.fullmatch(bare(lines[-1])) and not _starts_with_label(lines[-2:-1], alone=True):
+        # An explanation, and then the answer on a line of its own.
         return _only([phrase for phrase in candidates if phrase.end > len(text) - len(lines[-1])])
     if _option_alone(bare(lines[0]), options) is not None and not _starts_with_label(lines[1:2]):
         return _only(candidates[:1])  # the answer, and then an explanation
@@ -132,15 +138,17 @@ def _starts_with_label(lines: list[str], alone: bool = False) -> bool:
 
 
 def _option_alone(text: str, options: list[str]) -> int | None:
+    """The option, if the text is nothing but its letter, its text, or both."""
     letters = letters_for(options)
     letter = _LETTER_ALONE.fullmatch(text)
     if letter and letter[1].upper() in letters and not (text.islower() and text in options):
         return letters.index(letter[1].upper())
     if (index := option_with_text(text, options)) is not None:
         return index
-    if (labelled := _LABEL_AND_TEXT.fullmatch(text)) and options and labelled[1].upper() in letters:
+    labelled = _LABEL_AND_TEXT.fullmatch(text)
+    if labelled and options and labelled[1].upper() in letters:
         index = letters.index(labelled[1].upper())
-        if normal(labelled[2]) == normal(options[index]):
+        if comparable(labelled[2]) == comparable(options[index]):
             return index
     return None
 
@@ -151,6 +159,7 @@ def _prose(text: str) -> str:
 
 
 def _only(phrases: list[_Phrase]) -> int | None:
+    """The option that they name, if they all name the same one."""
     named = {text: index for phrase in phrases for text, index in phrase.options.items()}
     return next(iter(named.values())) if len(named) == 1 else None
 
@@ -194,6 +203,7 @@ def _phrases(text: str, options: list[str]) -> list[_Phrase]:
 
 
 def _continues(phrase: _Phrase, text: str, option: str, start: int, end: int) -> bool:
+    """Whether the mention of `option` from `start` to `end` belongs to the phrase before it."""
     if start - phrase.end > _WINDOW:
         return False
     gap = text[phrase.end : start]
@@ -220,24 +230,24 @@ def _mentions(text: str, options: list[str]) -> list[tuple[int, int, int, bool]]
     letters = letters_for(options)
     spellings = [_MARKUP.sub("", option).strip() for option in options]
     # The longest first, so that "dark red" is not read as "red". A text that is one letter is read as a letter.
-    texts = sorted({own for own in spellings if own and not _LETTER_ALONE.fullmatch(own)}, key=len, reverse=True)
+    texts = sorted({s for s in spellings if s and not _LETTER_ALONE.fullmatch(s)}, key=len, reverse=True)
     by_text = rf"(?<![0-9][.,/])(?<![{{^-])(?i:{'|'.join(map(_pattern_for, texts))})(?![A-Za-z0-9#]|[.,/][0-9])"
     pattern = rf"(?<![A-Za-z0-9\\'_^])(?:{by_text}|{_LETTER})" if texts else rf"(?<![A-Za-z0-9\\'_^]){_LETTER}"
     folded = [spelling.casefold() for spelling in spellings]
     mentions: list[tuple[int, int, int, bool]] = []
     for match in re.finditer(pattern, text):
-        found = standard_number(match[0])
+        mentioned = standard_number(match[0])
         if not match["letter"]:
-            if found in spellings:
-                mentions.append((spellings.index(found), *match.span(), False))
-            elif found.casefold() in folded:
-                mentions.append((folded.index(found.casefold()), *match.span(), False))
+            if mentioned in spellings:
+                mentions.append((spellings.index(mentioned), *match.span(), False))
+            elif mentioned.casefold() in folded:
+                mentions.append((folded.index(mentioned.casefold()), *match.span(), False))
         elif _ARTICLE.match(text, match.start()):
             continue
-        elif options and mentions and match.start() - mentions[-1][2] <= 2 and found == options[mentions[-1][0]]:
+        elif options and mentions and match.start() - mentions[-1][2] <= 2 and mentioned == options[mentions[-1][0]]:
             continue  # the D in "(C) D", where the options are musical notes
-        elif found.upper() in letters:
-            mentions.append((letters.index(found.upper()), *match.span(), True))
-        elif found in options:
-            mentions.append((options.index(found), *match.span(), True))
+        elif mentioned.upper() in letters:
+            mentions.append((letters.index(mentioned.upper()), *match.span(), True))
+        elif mentioned in options:
+            mentions.append((options.index(mentioned), *match.span(), True))
     return mentions

@@ -21,10 +21,40 @@ _FRACTION_OF_UNITS = re.compile(rf"\\frac\{{({_UPRIGHT})\}}\{{({_UPRIGHT})\}}")
 _UPRIGHT_LETTER = re.compile(
     r"(?:(?<=[\d})])|(?<=\\pi)) ?(\\(?:text|mathrm|mbox)\{) ?(?=(?![deixy])[A-Za-z](?![A-Za-z.]))"
 )
+# An amount that ends a sentence. One within a sum or a list just loses its sign, so that the formula stays whole.
+_MONEY = (
+    rf"(?P<sign>(?P<escaped>\\)?\$|€|£)(?: |\\!)?(?P<amount>(?>{_DIGITS})(?: (?:{'|'.join(_MAGNITUDES)}))?)"
+    r"(?=(?(escaped)(?:\$|\\\))?)[.!]?(?:\n|\Z)|[.!] |(?<=\.) [A-Z])"
+)
+_CURRENCY_CODES = {"$": "USD", "€": "EUR", "£": "GBP"}
+# 0.1\overline{6}, 0.\bar3 or 0.\dot{1}4285\dot{7}
+_REPEATING_DECIMAL = (
+    r"(?<![\d.,])(?P<whole>\d{0,30})\.(?P<fixed>\d{0,30}) ?(?P<period>\\(?:overline|bar) ?(?:\{\d{1,60}\}|\d)"
+    r"|\\dot ?(?:\{\d\}|\d)(?:\d{0,60}\\dot ?(?:\{\d\}|\d))?)"
+)
+
+
+def _with_currency_code(match: re.Match[str]) -> str:
+    """A bare full stop after the digits ends the sentence, so it goes after the code."""
+    amount = match["amount"].removesuffix(".")
+    return f"{amount} {_CURRENCY_CODES[match['sign'][-1]]}{match['amount'].removeprefix(amount)}"
+
+
+def _as_fraction(match: re.Match[str]) -> str:
+    period = re.sub(r"\D", "", match["period"])
+    repeating_part = Fraction(int(period), 10 ** len(period) - 1)
+    value = (int(match["whole"] + match["fixed"] or "0") + repeating_part) / 10 ** len(match["fixed"])
+    return f"\\frac{{{value.numerator}}}{{{value.denominator}}}"
+
+
+# Applied in this order, each to the result of the last.
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (r"\{,\}|,\\! ?", ","),
+        (_MONEY, _with_currency_code),
+        (r"(?<=\d) ?¢", " cents"),
+        (_REPEATING_DECIMAL, _as_fraction),
         (r"\\[!$]|[$¥€£]|(?<!\\)\\[()\[\]]|\\(?:left|right|displaystyle|boxed|rm)(?![a-zA-Z])", ""),
         (r"\\(?:begin|end)\{(?:align|aligned|equation|gather)\*?\}|&(?==)", " "),
         (r"\\(?:text)?color\{[a-z]*+\}", ""),
@@ -55,7 +85,7 @@ _DECIMAL = re.compile(rf"(?P<digits>{_DIGITS})(?:{_EXPONENT})?|10\^\{{?(?P<power
 _FRACTION = re.compile(
     r"(?P<whole>\d++)?\\frac(?:\{(-?\d++)\}|(\d))(?:\{(-?\d++)\}|(\d))|(?:(?P<mixed>\d++) )?(\d++)/(\d++)"
 )
-_IDLE_SPACE = re.compile(r"(?<![\d,]) | (?!\d)")  # between digits, and after a comma, a space has a meaning
+_MEANINGLESS_SPACE = re.compile(r"(?<![\d,]) | (?!\d)")  # between digits, and after a comma, a space has a meaning
 
 _UNIT_WORD = rf"(?:°[CF]|[A-Za-zμΩ]++(?:\.[a-z])?+\.?|[{CJK}]++)(?: ?\^\{{?-?[1-4]\}}?)?+"
 UNIT = re.compile(rf"[ ~]?/?{_UNIT_WORD}(?:(?: ?/ ?| ?\\cdot ?|[ ~-]|(?<=[{CJK}])){_UNIT_WORD}){{0,4}}+")
@@ -67,7 +97,9 @@ MODIFIER = re.compile(
     r"|and a half|or (?:more|less|fewer|so)\b|is (?:not|wrong|incorrect)|[万亿半]|分之|[千百](?![米克瓦]))",
     re.IGNORECASE,
 )
-_NOT_IN_A_UNIT = re.compile(r"\b(?:or|not|no|nor|maybe|perhaps|wrong|incorrect|half|plus|minus)\b|[或不半]", re.I)
+_NOT_IN_A_UNIT = re.compile(
+    r"\b(?:or|not|no|nor|maybe|perhaps|wrong|incorrect|half|plus|minus|least|most)\b|[或不半]|以[上下]", re.I
+)
 _FUNCTION = re.compile(r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|sqrt|log|ln|exp|inf|infinity|mod")
 _SHORT_WORDS = frozenset(
     ["am", "an", "as", "at", "be", "by", "do", "go", "he", "if", "in", "is", "it", "me", "my", "no", "of", "on", "or",
@@ -117,7 +149,7 @@ def is_word_at(text: str, start: int, end: int) -> bool:
 
 @lru_cache(4096)
 def quantity_of(value: str) -> Quantity:
-    """`value` is tidied text."""
+    """Split text that is `tidied` into its expression and its unit."""
     expression, unit = _split_unit(value.rstrip(". "))
     percent = expression.endswith("%")
     expression = expression.rstrip("%° ")
@@ -138,17 +170,19 @@ def _is_unit(rest: str, after_number: bool) -> bool:
         return False
     first, *others = re.findall(r"[^\W\d]+", rest.replace(".", ""))
     known = units.measure(rest) is not None
+    # Upright type, a degree sign and other scripts are never variables.
     if rest.startswith("~") or "°" in rest or not first.isascii():
         return True
-    if len(first) == 1:
+    if len(first) == 1:  # "5 m" and "5m/s" have units, but "5m" and "5 m g" may be products
         return known and after_number and ("/" in rest if others else rest.startswith(" "))
-    if rest.startswith((" ", "/")):
+    if rest.startswith((" ", "/")):  # "5 apples", but not "5 at^2"
         return known or (is_word(first) and not (len(first) == 2 and "^" in rest))
-    return (known and after_number) or (len(first) > 3 and is_word(first))
+    return (known and after_number) or (len(first) > 3 and is_word(first))  # "5cm" or "5apples"
 
 
 def _number(expression: str) -> Fraction | None:
-    text = _IDLE_SPACE.sub("", expression)
+    """The exact value of an integer, a decimal, a power of ten, a fraction or a mixed number."""
+    text = _MEANINGLESS_SPACE.sub("", expression)
     sign = -1 if text.startswith("-") else 1
     text = text[1:] if text.startswith(("-", "+")) else text
     if decimal := _DECIMAL.fullmatch(text):

@@ -26,7 +26,11 @@ _WORKERS = max(1, min(4, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORL
 
 
 class _Worker:
-    """A plain subprocess, because multiprocessing would import the user's script again."""
+    """A plain subprocess, which imports nothing but SymPy and math-verify.
+
+    Pools such as pebble's are built on multiprocessing. Its `spawn` and `forkserver` import the user's script again,
+    which would start a second training run unless it has a `__main__` guard, and `fork` is unsafe once CUDA is in use.
+    """
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
@@ -41,16 +45,19 @@ class _Worker:
         return self._process
 
     def check(self, pair: Pair, seconds: float, deadline: float) -> bool | None:
+        """`seconds` is CPU time, and `deadline` is on the monotonic clock. None if either is reached."""
         process = self.start()
         print(json.dumps([*pair, seconds]), file=process.stdin, flush=True)
-        if reply := self._read(max(0, min(seconds + _GRACE_SECONDS, deadline - time.monotonic()))):
+        timeout = min(seconds + _GRACE_SECONDS, deadline - time.monotonic())
+        if reply := self._read(max(0, timeout)):
             return json.loads(reply)
         self.stop()
         return None
 
     def _read(self, timeout: float | None) -> str:
         assert self._process and self._process.stdout
-        return self._process.stdout.readline() if select.select([self._process.stdout], [], [], timeout)[0] else ""
+        ready, _, _ = select.select([self._process.stdout], [], [], timeout)
+        return self._process.stdout.readline() if ready else ""
 
     def stop(self) -> None:
         if self._process:
@@ -62,24 +69,25 @@ class _Worker:
 _idle: queue.LifoQueue[_Worker] = queue.LifoQueue()  # last in, first out: a worker that is already running is preferred
 for _ in range(_WORKERS):
     _idle.put(_Worker())
-_known: dict[Pair, bool] = {}
+_cache: dict[Pair, bool] = {}
 
 
 def equivalent(pairs: Collection[Pair]) -> dict[Pair, bool | None]:
     """Whether each pair is mathematically equal. None where the time ran out."""
-    verdicts = {pair: _known.get(pair) for pair in pairs}
+    verdicts = {pair: _cache.get(pair) for pair in pairs}
     pending = sorted((pair for pair in verdicts if verdicts[pair] is None), key=lambda pair: len(pair[1]))
     if not pending:
         return verdicts
     _start_one_worker()  # before the clock, since importing SymPy from a network disk can take long
     deadline = time.monotonic() + BATCH_SECONDS + ROUND_SECONDS[0] * len(pending)
+    # Each thread drives one worker. A further worker is worth its start only if there are many checks.
     with ThreadPoolExecutor(min(_WORKERS, 1 + len(pending) // 16)) as threads:
         for seconds in ROUND_SECONDS:
             verdicts |= zip(pending, threads.map(partial(_check, seconds, deadline), pending), strict=True)
             pending = [pair for pair in pending if verdicts[pair] is None]
-    if len(_known) > _CACHE_SIZE:
-        _known.clear()
-    _known.update({pair: verdict for pair, verdict in verdicts.items() if verdict is not None})
+    if len(_cache) > _CACHE_SIZE:
+        _cache.clear()
+    _cache.update({pair: verdict for pair, verdict in verdicts.items() if verdict is not None})
     return verdicts
 
 

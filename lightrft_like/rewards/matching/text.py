@@ -10,6 +10,7 @@ TEXT_COMMAND = re.compile(
 )
 
 _SUPERSCRIPTS = re.compile("[⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻]++")
+_SUBSCRIPT_OF_NUMBER = re.compile("(?<=[0-9])[₀-₉]++")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 _PUNCTUATION = str.maketrans(
     {
@@ -31,13 +32,15 @@ _LATEX_SPACE = re.compile(r"(?<!\\)\\[ ,;:]|\\q?quad")
 _SPACE_BESIDE_CJK = re.compile(rf"(?<=[{CJK}]) | (?=[{CJK}])")
 _WRAPPERS = (("$", "$"), ("\\(", "\\)"), ("\\[", "\\]"), ("*", "*"), ("`", "`"), ('"', '"'), ("「", "」"), ("《", "》"))
 _DECIMAL = re.compile(r"-?(?:0|[1-9]\d{0,30})(?:\.\d{1,30})?(?:[eE][+-]?\d{1,3})?", re.ASCII)
+_TRUTH_VALUES = {"yes": "true", "no": "false", "是": "true", "否": "false"}
 
 
 def standard_characters(text: str) -> str:
     """ASCII in place of full-width and typographic forms, without bold marks or repeated spaces."""
     if not text.isascii():
-        # NFKC alone would turn x² into x2, and 2½ into 21/2.
+        # NFKC alone would turn x² into x2, 52₈ into 528, and 2½ into 21/2.
         text = _SUPERSCRIPTS.sub(lambda match: f"^{{{match[0]}}}", text)
+        text = _SUBSCRIPT_OF_NUMBER.sub(lambda match: f"_{{{match[0]}}}", text)
         text = _VULGAR_FRACTION.sub(lambda match: f" {match[0]}", text)
         # NFKC takes quadratic time in a run of combining marks. Unicode's remedy is to break such runs.
         text = _STACKED_ACCENTS.sub("\\1\N{COMBINING GRAPHEME JOINER}", text)
@@ -65,8 +68,14 @@ def bare(text: str) -> str:
 
 
 def normal(text: str) -> str:
-    """The form in which two texts are compared."""
+    """As `bare`, in lower case, and without the spaces that Chinese and Japanese do not need."""
     return _SPACE_BESIDE_CJK.sub("", bare(text).casefold())
+
+
+def comparable(text: str) -> str:
+    """The form in which two texts are compared. It is `normal`, but yes equals true, and no equals false."""
+    text = normal(text)
+    return _TRUTH_VALUES.get(text, text)
 
 
 def standard_number(text: str) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from fractions import Fraction
+from typing import NamedTuple
 
 from lightrft_like.rewards.matching.text import CJK
 
@@ -39,14 +40,27 @@ _OTHERS = (
     ("dollar USD 美元", "dollar", "1"),
     ("cent", "dollar", "0.01"),
     ("yuan RMB 元", "yuan", "1"),
+    ("euro EUR", "euro", "1"),
+    ("GBP", "GBP", "1"),  # "pound" is taken by the weight
 )
+# A currency sign becomes one of these codes. With each: what its words are worth in it.
+_CURRENCIES = {
+    "USD": {"usd": "1", "dollar": "1", "美元": "1", "cent": "0.01", "penny": "0.01", "pennie": "0.01"},
+    "EUR": {"eur": "1", "euro": "1", "cent": "0.01"},
+    "GBP": {"gbp": "1", "pound": "1", "pence": "0.01", "penny": "0.01", "pennie": "0.01"},
+}
+_MONEY_WORDS = {"yuan", "rmb", "元"}.union(*_CURRENCIES.values())
 _POWER_WORDS = {"square": 2, "sq": 2, "平方": 2, "cubic": 3, "立方": 3}
 _TOKEN = re.compile(rf"\^\{{?(?P<power>-?[1-4])\}}?|/|平方|立方|°[CF]|[A-Za-zμΩ]+|[{CJK}]+")
 
-Dimensions = dict[str, int]
+
+class Measure(NamedTuple):
+    dimensions: dict[str, int]  # the power of each base unit, such as {"m": 1, "s": -1}
+    size: Fraction  # in those base units
 
 
 def _table() -> dict[str, tuple[str, Fraction]]:
+    """For each spelling: its base unit, and its size in that."""
     table: dict[str, tuple[str, Fraction]] = {}
     for spellings in _METRIC:
         symbol, *names = spellings.split()
@@ -69,10 +83,11 @@ def _look_up(word: str) -> tuple[str, Fraction] | None:
     return _UNITS.get(word) or _UNITS.get(word.lower()) or _UNITS.get(word.lower().removesuffix("s"))
 
 
-def measure(unit: str) -> tuple[Dimensions, Fraction] | None:
+def measure(unit: str) -> Measure | None:
     """The dimensions and size of a unit such as km/h or "square feet". None if any of its words is unknown."""
-    factors: list[tuple[str, Fraction, int]] = []
-    sign, next_power = 1, 1
+    factors: list[tuple[str, Fraction, int]] = []  # each with its base unit, its size and its power
+    sign = 1  # of the powers, which is -1 after "/" or "per"
+    next_power = 1  # set by a word such as "square"
     for token in _TOKEN.finditer(unit.replace("mph", "mi/h").replace("kph", "km/h")):
         if token[0] in ("/", "per"):
             sign = -1
@@ -80,6 +95,7 @@ def measure(unit: str) -> tuple[Dimensions, Fraction] | None:
             next_power = _POWER_WORDS[token[0]]
         elif (token["power"] or token[0] == "squared") and factors:
             base, size, power = factors[-1]
+            # The power is bounded, or a chain of exponents could make the size huge.
             factors[-1] = base, size, max(-4, min(4, power * int(token["power"] or 2)))
         elif known := _look_up(token[0]):
             factors.append((*known, sign * next_power))
@@ -91,19 +107,34 @@ def measure(unit: str) -> tuple[Dimensions, Fraction] | None:
     for base, size, power in factors:
         dimensions[base] += power
         total *= size**power
-    return (dict(dimensions), total) if factors else None
+    return Measure(dict(dimensions), total) if factors else None
 
 
 def conversion(source: str, target: str) -> Fraction | None:
     """The factor that turns a number of `source` into one of `target`. None if they measure different things."""
     if not source or not target:
         return Fraction(1)  # the question usually names the unit
-    first, second = measure(source), measure(target)
-    if first and second:
-        return first[1] / second[1] if first[0] == second[0] else None
+    if target in _CURRENCIES:
+        return _worth_in(target, source)
+    if source in _CURRENCIES:
+        worth = _worth_in(source, target)
+        return None if worth is None else 1 / worth
+    source_measure, target_measure = measure(source), measure(target)
+    if source_measure and target_measure:
+        if source_measure.dimensions != target_measure.dimensions:
+            return None
+        return source_measure.size / target_measure.size
     # Labels agree if one only adds words, as "paper clips" does to "clips".
     shorter, longer = sorted((_words(source), _words(target)), key=len)
     return Fraction(1) if shorter <= longer else None
+
+
+def _worth_in(currency: str, unit: str) -> Fraction | None:
+    """Only a unit of money can disagree with a currency sign: $5 may well be "5 per hour", but it is not "5 cents"."""
+    word = re.split(r"[ /]", unit)[0].lower().removesuffix("s")
+    if word in _CURRENCIES[currency]:
+        return Fraction(_CURRENCIES[currency][word])
+    return None if word in _MONEY_WORDS else Fraction(1)
 
 
 def _words(unit: str) -> set[object]:

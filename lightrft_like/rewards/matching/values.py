@@ -49,6 +49,25 @@ _REJECTED_BEFORE = re.compile(
     re.IGNORECASE,
 )
 _REJECTED_AFTER = re.compile(r" (?:is|would be) (?:wrong|incorrect|not (?:correct|right|the answer))")
+# "I don't think the answer is 4"
+_DOUBTED_BEFORE = re.compile(
+    r"(?:(?:\bnot|\bcannot|\bnever|n't)(?: really)? (?:think|believe|say|agree|know|sure|certain|true|the case|mean)"
+    r"|(?<!no )(?<!out )(?<!out a )(?<!yond )\b(?:doubt|unlikely|no way))"
+    r"(?: (?:that|if|whether|the|final|correct|right|answer|result|it|it's|is|equals|would|could|can|be))*:? ?\Z"
+    r"|(?:不认为|不觉得|不确定)(?:答案|结果)?[是为]? ?\Z",
+    re.IGNORECASE,
+)
+_BOUND = (
+    r"(?:at (?:least|most)|up to|over|under|above|below|anything but"
+    r"|(?:not? )?(?:less|fewer|more|greater|larger|bigger|smaller|higher|lower) than(?: or equal to)?"
+    r"|至少|至多|最少|最多|不?(?:大于|小于|超过|低于|少于|多于)(?:等于)?)"
+)
+# "The answer is at least 4". But "She needs at least 4 buses" does answer a question for the least number.
+_ANSWER = r"(?:\b(?:answer|result)(?: is| would be| should be| must be|:)|答案[是为:]?|\A)[\s:]*"
+_BOUNDED_BEFORE = re.compile(rf"{_ANSWER}{_BOUND}[是为]? ?\Z", re.IGNORECASE)
+_BOUNDED_AFTER = re.compile(r",? at (?:the )?(?:least|most)\b|以[上下]", re.IGNORECASE)
+_CONTEXT = 80  # characters before a value in which those patterns are sought
+# Between values that are given together
 _JOINED = re.compile(
     r"(?: ?[A-Za-z]++)?[ ,.(]*(?:or|maybe|perhaps|possibly|或者?)(?: maybe| perhaps| possibly)? ?"
     r"|,? ?(?:and|和) ?",
@@ -81,7 +100,9 @@ def marked_value(marked: str) -> str:
     if not has_words(quantity_of(text).expression):
         return text
     values = _values(text)
-    return _stated(text, values) or (values[0].text if len({value.text for value in values}) == 1 else text)
+    if stated := _stated(text, values):
+        return stated
+    return values[0].text if len({value.text for value in values}) == 1 else text
 
 
 def stated_value(text: str) -> str | None:
@@ -91,7 +112,9 @@ def stated_value(text: str) -> str | None:
 
 
 def has_words(text: str) -> bool:
-    return any(word[1] and (not word[1].isascii() or is_word_at(text, *word.span())) for word in _WORD.finditer(text))
+    """Whether it holds prose, as opposed to variables and LaTeX commands."""
+    runs_of_letters = (match for match in _WORD.finditer(text) if match[1])
+    return any(not run[1].isascii() or is_word_at(text, *run.span()) for run in runs_of_letters)
 
 
 def _stated(text: str, values: list[_Value]) -> str | None:
@@ -113,18 +136,40 @@ def _values(text: str) -> list[_Value]:
             values[-1].end = value.end
         else:
             values.append(value)
-    return [
-        value
-        for value in values
-        if not _REJECTED_BEFORE.search(text[max(0, value.start - 20) : value.start])
-        and not _REJECTED_AFTER.match(text, value.end)
-    ]
+    kept: list[_Value] = []
+    for value in values:
+        if _is_denied(text, value):  # that takes back its earlier mentions too
+            kept = [earlier for earlier in kept if not _ends_in(earlier.text, value.text)]
+        elif not _is_rejected(text, value):
+            kept.append(value)
+    return kept
+
+
+def _is_denied(text: str, value: _Value) -> bool:
+    """Whether the text doubts that this is the answer, or gives it only as a bound on the answer."""
+    window = max(0, value.start - _CONTEXT), value.start
+    if _DOUBTED_BEFORE.search(text, *window) or _BOUNDED_BEFORE.search(text, *window):
+        return True
+    is_stated = value.start == 0 or _STATED_BEFORE.search(text, *window)
+    return bool(is_stated and _BOUNDED_AFTER.match(text, value.end))
+
+
+def _is_rejected(text: str, value: _Value) -> bool:
+    """As the 15 in "14, not 15" or in "15 is wrong"."""
+    before = text[max(0, value.start - 20) : value.start]
+    return bool(_REJECTED_BEFORE.search(before) or _REJECTED_AFTER.match(text, value.end))
+
+
+def _ends_in(formula: str, value: str) -> bool:
+    """Whether it is that value, or a calculation with that result."""
+    return formula.rpartition("=")[2].strip() == value
 
 
 def _formulas(text: str) -> list[_Value]:
     """The stretches between words and punctuation that hold mathematics, each with its unit."""
     text = _MATRIX.sub(lambda match: match[0].replace("\n", " "), text) + "\n"
-    formulas, start = [], 0
+    formulas = []
+    start = 0  # of the stretch that is being read
     for token in _TOKEN.finditer(text):
         if token.start() < start or token["command"] or token["symbol"]:
             continue
@@ -141,17 +186,19 @@ def _formulas(text: str) -> list[_Value]:
 
 def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
     """Without the operators and brackets that belong to the sentence around it."""
-    excess = sum(text.count(own, start, end) for own in "([{") - sum(text.count(own, start, end) for own in ")]}")
+    opening = sum(text.count(bracket, start, end) for bracket in "([{")
+    closing = sum(text.count(bracket, start, end) for bracket in ")]}")
+    unclosed = opening - closing
     while start < end:
         if text[start] in " ,:;=≈*/|^" or text.startswith(("- ", "+ "), start):
             start += 1
         elif text[end - 1] in " ,.:;=≈+-*/<":
             end -= 1
-        elif text[end - 1] in "([{" or (excess < 0 and text[end - 1] in ")]}"):
-            excess += -1 if text[end - 1] in "([{" else 1
+        elif text[end - 1] in "([{" or (unclosed < 0 and text[end - 1] in ")]}"):
+            unclosed += -1 if text[end - 1] in "([{" else 1
             end -= 1
-        elif text[start] in ")]}" or (excess > 0 and text[start] in "([{"):
-            excess += 1 if text[start] in ")]}" else -1
+        elif text[start] in ")]}" or (unclosed > 0 and text[start] in "([{"):
+            unclosed += 1 if text[start] in ")]}" else -1
             start += 1
         else:
             break

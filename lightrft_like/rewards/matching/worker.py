@@ -54,14 +54,14 @@ def equal(key: str, answer: str) -> bool:
             smallest = min(smallest, exponent)
     # math-verify's tolerances are absolute. Unless they shrink with the values, all tiny values are equal.
     zeros = int(-smallest)
-    if verify(keys, answers, max(6, zeros + 5), 15 + zeros, timeout_seconds=None):
+    if verify(keys, answers, float_rounding=max(6, zeros + 5), numeric_precision=15 + zeros, timeout_seconds=None):
         return True
     return bool(keys and answers) and _same_constant(keys[0], answers[0])
 
 
 def _same_constant(key: Any, answer: Any) -> bool:
     """math-verify does not simplify a formula that it compares with a plain number."""
-    if not all(isinstance(own, sympy.Expr) and own.is_number for own in (key, answer)):
+    if not all(isinstance(side, sympy.Expr) and side.is_number for side in (key, answer)):
         return False
     difference = key - answer
     return difference.evalf(chop=True) == 0 and difference.equals(0) is True
