@@ -121,3 +121,21 @@ def test_it_says_how_much_disk_the_job_takes(doctor):
     flags = "--rewards mine.py:varied --prompts 0 --rollout.group_size 4096 --run.max_steps"
     assert "Disk, for 2 step(s)" in (out := doctor(f"{flags} 2")) and "fill the disk" not in out
     assert "The run may fill the disk" in doctor(f"{flags} 1000000")
+
+
+def test_it_says_what_a_template_that_rewrites_earlier_turns_costs(doctor, tmp_path):
+    def dialogue(exchanges):
+        reply = {"role": "assistant", "content": "a", "reasoning_content": "r"}
+        return [{"messages": [{"role": "user", "content": "q" * 100}, reply] * exchanges}]
+
+    model = chat_families.save("qwen3", tmp_path)
+    # A token a byte, and _ for a special one. The first prompt is computed once, and all later ones anew.
+    prompt = 100 + len("_user\n_\n_assistant\n")
+    trained, in_history = len("_\nr\n_\n\na_"), len("a_\n")
+    computed = prompt + sum(earlier * (in_history + prompt) + trained for earlier in range(10))
+    ratio = f"{computed / (10 * (prompt + trained + 1) - 1):.1f}"
+    out = doctor("--prompts 0", dialogue(10), model)
+    assert f"tokens computed {ratio} times" in out and f"cost {ratio} times" in out and "docs/chat-formats.md" in out
+    out = doctor("--prompts 0", dialogue(3), model)
+    assert "tokens computed 1.2 times" in out and "No problem" in out
+    assert "tokens computed" not in doctor("--prompts 0", dialogue(1), model)

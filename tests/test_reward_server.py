@@ -18,7 +18,8 @@ import pytest
 from fastapi.testclient import TestClient
 
 from lightrft_like import TrainingError
-from lightrft_like.config import RewardConfig, ServerConfig
+from lightrft_like.config import ServerConfig
+from lightrft_like.config.rewards import RemoteRewardConfig
 from lightrft_like.rewards import get
 from lightrft_like.rewards.http import JsonClient
 from lightrft_like.rewards.loading import resolve
@@ -69,7 +70,7 @@ def test_the_client_waits_as_the_server_asks_and_retries_an_empty_reply():
 
     script, pauses = answers(), []
     with mock_server(lambda _: next(script)) as server:
-        client = JsonClient(RewardConfig(name="remote", url=server.url))
+        client = JsonClient(RemoteRewardConfig(name="remote", url=server.url))
         client._closed.wait = pauses.append
         assert client.post({}, lambda reply: reply["rewards"], "rewards") == [0.5]
     assert pauses == [60, 2, pytest.approx(300, abs=30), 8, 600]

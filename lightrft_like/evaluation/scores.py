@@ -1,7 +1,7 @@
 """Evaluating a scalar reward model: whether it gives the preferred side of a pair the higher score."""
 
-from lightrft_like.config import RewardConfig
 from lightrft_like.config.inference import EvalConfig
+from lightrft_like.config.rewards import ModelRewardConfig
 from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.types import Group
 from lightrft_like.data.validation import Survey
@@ -31,7 +31,7 @@ class ScoreEvaluator(Evaluator):
         config.refuse_changed(_UNUSED_SETTINGS, "on a scalar reward model")
         options = config.eval.model_dump(include={"head", "text_pair"})
         self.model = ModelReward(
-            RewardConfig(name="model", path=config.model.path, precision=config.model.precision, **options)
+            ModelRewardConfig(name="model", path=config.model.path, precision=config.model.precision, **options)
         )
         # The `model` section can say more than an entry of `rewards`, such as which chat template to use.
         self.model.model_config = config.model

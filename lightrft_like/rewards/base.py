@@ -12,6 +12,8 @@ import torch
 
 from lightrft_like.answers import text_of
 from lightrft_like.config import DataConfig, MediaConfig, ModelConfig, RewardConfig, StrategyConfig
+from lightrft_like.config.rewards import LocalModelConfig
+from lightrft_like.config.run_folders import model_folder
 from lightrft_like.data.encoding.encoder import Encoder
 from lightrft_like.data.layouts.rows import Layouts
 from lightrft_like.data.pretrained import Pretrained
@@ -108,12 +110,14 @@ def _comparable(value: Any) -> Any:
 class LocalReward(GroupReward):
     """A model on the trainer's own device, whole on each rank, with its own tokenizer and chat template."""
 
+    config: LocalModelConfig
     max_tokens_per_batch: int | None = None
     _warned_of_refusal = False
 
     @cached_property
     def model_config(self) -> ModelConfig:
-        return ModelConfig(**self.config.model_dump(include={"path", "processor_kwargs", "trust_remote_code"}))
+        path = model_folder(str(self.config.path), f"rewards: '{self.config.name}'")
+        return ModelConfig(path=path, **self.config.model_dump(include={"processor_kwargs", "trust_remote_code"}))
 
     @cached_property
     def pretrained(self) -> Pretrained:
@@ -142,17 +146,13 @@ class LocalReward(GroupReward):
         """The text that the model reads to score this reply. Raises RowError if its chat template refuses it."""
 
     def check_row(self, example: Example) -> None:
-        unsupported = {item.kind for item in example.media} - self.pretrained.preprocessors.keys()
-        if unsupported and self.config.with_prompt:
-            raise self._unfit(f"takes no {min(unsupported)}")
+        name = f"the reward model '{self.config.path}'"
+        if unsupported := {item.kind for item in example.media} - self.pretrained.preprocessors.keys():
+            raise RowError(f"{name} takes no {min(unsupported)}")
         try:
             self.render(example, [{"role": "assistant", "content": "Yes."}])
         except RowError as error:
-            raise self._unfit(f"cannot read it: {error}") from error
-
-    def _unfit(self, problem: str) -> RowError:
-        hint = "; with_prompt: false shows it the response alone" if self.config.name == "model" else ""
-        return RowError(f"the reward model '{self.config.path}' {problem}{hint}")
+            raise RowError(f"{name} cannot read it: {error}") from error
 
     def warn_of_refusal(self, error: RowError) -> None:
         """The row has passed `check_row`, so only the sample's text is at fault, and that must not end a run."""

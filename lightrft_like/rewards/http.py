@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 
 import tenacity
 
-from lightrft_like.config import RewardConfig
-from lightrft_like.config.rewards import reward_token
+from lightrft_like.config.rewards import RemoteRewardConfig, reward_token
 from lightrft_like.errors import MASK, TrainingError, UserError, first_line, import_extra
 
 log = logging.getLogger(__name__)
@@ -43,7 +42,7 @@ class JsonClient:
     proxies, which are meant for downloads and would get the samples.
     """
 
-    def __init__(self, config: RewardConfig) -> None:
+    def __init__(self, config: RemoteRewardConfig) -> None:
         assert config.url is not None  # `resolve` has also refused a masked one, naming its place in `rewards`
         self.config = config
         self._httpx = import_extra("httpx", "the reward 'remote'", "serve")

@@ -8,6 +8,7 @@ from typing import Any
 
 from lightrft_like.answers import concluded_answer, read_verdict
 from lightrft_like.config import MediaConfig, RolloutConfig
+from lightrft_like.config.rewards import JudgeConfig
 from lightrft_like.data.encoding.judging import comparison, rubric
 from lightrft_like.data.types import Example, Group, Message, Rollout, RowError
 from lightrft_like.distributed import World
@@ -25,6 +26,7 @@ _QuestionKey = tuple[str, tuple[int, ...]]  # its rendered text, and the identit
 
 
 class Judge(LocalReward):
+    config: JudgeConfig
     generator: Generator | None = None
 
     def load(self, world: World, media: MediaConfig, tokenizer: Any) -> None:
@@ -46,11 +48,11 @@ class Judge(LocalReward):
         super().close()
 
     def render(self, example: Example, reply: list[Message]) -> str:
-        replies = [reply, reply] if self.config.mode == "pairwise" else [reply]
+        replies = [reply, reply] if self.config.is_pairwise else [reply]
         return self.encoder.render(self._question(example, replies))
 
     def score(self, groups: Sequence[Group], log_metric: LogMetric) -> list[float | None]:
-        if self.config.mode == "pairwise":
+        if self.config.is_pairwise:
             return self._win_rates(groups, log_metric)
         return self._ratings(groups, log_metric)
 

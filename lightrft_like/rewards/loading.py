@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from lightrft_like.config import RewardConfig
 from lightrft_like.config.importing import import_function, is_import_path, name_of
+from lightrft_like.config.rewards import REWARD_KINDS, JudgeConfig, ModelRewardConfig, RemoteRewardConfig, reward_config
 from lightrft_like.config.secrets import revealed
 from lightrft_like.errors import UserError, suggestion
 from lightrft_like.rewards import grading, maths, rules
@@ -22,7 +23,6 @@ BUILT_IN: dict[str, RewardFunction] = {
     "choice": rules.choice,
     "verdict": rules.verdict,
 }
-_GROUP_REWARDS = ("model", "judge", "remote")
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def resolve(entries: RewardLike | Sequence[RewardLike], required: bool = True) -
         configs[label] = config
         if function is not None:
             functions[label] = function
-        elif config.name not in _GROUP_REWARDS:
+        elif config.name not in REWARD_KINDS:
             functions[label] = _find_function(config.name)
     # These come last because they import torch, and a misspelt name should be reported at once.
     for label, config in configs.items():
@@ -73,12 +73,13 @@ def _read_entry(entry: RewardLike, key: str) -> tuple[RewardConfig, RewardFuncti
     elif function is not None:
         fields["name"] = name_of(function, BUILT_IN)
     try:
-        config = RewardConfig(**fields)
+        config = reward_config(fields)
     except ValidationError as error:
         problem = error.errors()[0]
         cause = f"{problem['loc'][0]}: {problem['msg']}" if problem["loc"] else problem["ctx"]["error"]
         raise UserError(f"{key}.{cause}") from None
-    revealed(config.url, f"{key}.url")  # refuses a stored, masked URL before any model is loaded
+    if isinstance(config, RemoteRewardConfig):
+        revealed(config.url, f"{key}.url")  # refuses a stored, masked URL before any model is loaded
     return config, function
 
 
@@ -86,18 +87,18 @@ def _find_function(name: str) -> RewardFunction:
     if name in BUILT_IN:
         return BUILT_IN[name]
     if not is_import_path(name):
-        known = [*BUILT_IN, *_GROUP_REWARDS]
+        known = [*BUILT_IN, *REWARD_KINDS]
         options = f"{', '.join(known)}, module:function or file.py:function"
         raise UserError(f"rewards: unknown reward '{name}'; expected {options}.{suggestion(name, known)}")
     return import_function(name, "rewards")
 
 
 def _make_group_reward(config: RewardConfig) -> RewardFunction:
-    if config.name == "model":
+    if isinstance(config, ModelRewardConfig):
         from lightrft_like.rewards.model import ModelReward
 
         return ModelReward(config)
-    if config.name == "judge":
+    if isinstance(config, JudgeConfig):
         from lightrft_like.rewards.judge import Judge
 
         return Judge(config)

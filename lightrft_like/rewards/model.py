@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lightrft_like.config import MediaConfig
+from lightrft_like.config.rewards import ModelRewardConfig
 from lightrft_like.data.chat.reasoning import OPEN
 from lightrft_like.data.encoding.pairs import pair_samples, with_candidate
 from lightrft_like.data.layouts.messages import text_of
@@ -34,6 +35,7 @@ def is_scalar(config: Any) -> bool:
 
 
 class ModelReward(LocalReward):
+    config: ModelRewardConfig
     # After `load`, one of the two is set.
     scalar_model: Runner | None = None  # a result of `reward`, which computes a group's prompt once
     classifier: Any = None  # transformers' own model
@@ -77,6 +79,14 @@ class ModelReward(LocalReward):
         self.scalar_model = None
         self.classifier = None
         super().close()
+
+    def check_row(self, example: Example) -> None:
+        if not self.config.with_prompt:  # it is shown nothing of the row
+            return
+        try:
+            super().check_row(example)
+        except RowError as error:
+            raise RowError(f"{error}; with_prompt: false shows it the response alone") from error
 
     def render(self, example: Example, reply: list[Message]) -> str:
         return self._text(self._conversation(example, reply))

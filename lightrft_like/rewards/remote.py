@@ -7,6 +7,7 @@ from functools import partial
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
+from lightrft_like.config.rewards import RemoteRewardConfig
 from lightrft_like.data.types import Example, Group, RowError
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.rewards.base import GroupReward, LogMetric
@@ -23,6 +24,8 @@ class _Reply:
 
 
 class RemoteReward(GroupReward):
+    config: RemoteRewardConfig
+
     def check_row(self, example: Example) -> None:
         dialect = self.config.dialect
         if unsupported := {item.kind for item in example.media} - _MEDIA_OF_DIALECT[dialect]:
