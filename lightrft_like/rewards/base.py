@@ -13,7 +13,6 @@ import torch
 from lightrft_like.answers import text_of
 from lightrft_like.config import DataConfig, MediaConfig, ModelConfig, RewardConfig, StrategyConfig
 from lightrft_like.config.rewards import LocalModelConfig
-from lightrft_like.config.run_folders import model_folder
 from lightrft_like.data.encoding.encoder import Encoder
 from lightrft_like.data.layouts.rows import Layouts
 from lightrft_like.data.pretrained import Pretrained
@@ -116,8 +115,7 @@ class LocalReward(GroupReward):
 
     @cached_property
     def model_config(self) -> ModelConfig:
-        path = model_folder(str(self.config.path), f"rewards: '{self.config.name}'")
-        return ModelConfig(path=path, **self.config.model_dump(include={"processor_kwargs", "trust_remote_code"}))
+        return ModelConfig(**self.config.model_dump(include={"path", "processor_kwargs", "trust_remote_code"}))
 
     @cached_property
     def pretrained(self) -> Pretrained:

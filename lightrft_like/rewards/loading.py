@@ -8,7 +8,15 @@ from pydantic import ValidationError
 
 from lightrft_like.config import RewardConfig
 from lightrft_like.config.importing import import_function, is_import_path, name_of
-from lightrft_like.config.rewards import REWARD_KINDS, JudgeConfig, ModelRewardConfig, RemoteRewardConfig, reward_config
+from lightrft_like.config.rewards import (
+    REWARD_KINDS,
+    JudgeConfig,
+    LocalModelConfig,
+    ModelRewardConfig,
+    RemoteRewardConfig,
+    reward_config,
+)
+from lightrft_like.config.run_folders import model_folder
 from lightrft_like.config.secrets import revealed
 from lightrft_like.errors import UserError, suggestion
 from lightrft_like.rewards import grading, maths, rules
@@ -78,6 +86,8 @@ def _read_entry(entry: RewardLike, key: str) -> tuple[RewardConfig, RewardFuncti
         problem = error.errors()[0]
         cause = f"{problem['loc'][0]}: {problem['msg']}" if problem["loc"] else problem["ctx"]["error"]
         raise UserError(f"{key}.{cause}") from None
+    if isinstance(config, LocalModelConfig) and config.path:  # a run's folder stands for its model/
+        config = config.model_copy(update={"path": model_folder(config.path, f"{key}.path")})
     if isinstance(config, RemoteRewardConfig):
         revealed(config.url, f"{key}.url")  # refuses a stored, masked URL before any model is loaded
     return config, function
