@@ -90,8 +90,9 @@ def _report(args: argparse.Namespace) -> None:
 def _export(args: argparse.Namespace) -> None:
     from lightrft_like.tools.export import export
 
-    # HOOK: dtype=args.dtype, push_to_hub=args.push_to_hub
-    export(args.checkpoint, args.output, args.best, args.ema, not args.no_merge, args.base)
+    export(
+        args.checkpoint, args.output, args.best, args.ema, not args.no_merge, args.base, args.dtype, args.push_to_hub
+    )
 
 
 class _Command(NamedTuple):

@@ -19,8 +19,9 @@ from safetensors.torch import load_file, save_file
 import lightrft_like
 from lightrft_like import UserError
 from lightrft_like.cli import main
-from lightrft_like.config import defaults, load_config
+from lightrft_like.config import load_config
 from lightrft_like.config.code_fingerprints import code_fingerprint
+from lightrft_like.config.commands import Rates, SftTrainerConfig
 from lightrft_like.config.importing import import_function
 from lightrft_like.data.fingerprints import data_fingerprint
 from lightrft_like.distributed import World
@@ -152,9 +153,10 @@ def test_the_users_files_outlast_reruns_pruning_and_sweeping(llama, tmp_path):
     options = {"model__lora_rank": 2, "optim__ema_decay": 0.5, "run__keep_checkpoints": 1}
     sft(llama, tmp_path, run__max_steps=1, **options)
     mine = ["model/notes.txt", "model/gguf/q4.gguf", "model-ema/a.txt", "adapter/a.txt", ".download.partial"]
+    mine += ["model/README.md", "adapter/README.md"]
     mine += [f"checkpoints/{name}" for name in ("step-000001/a", "step-000003/a", "step-7/state.json", ".a.1.partial")]
     ours = [".model.partial/config.json", "checkpoints/.step-000002.partial/.metadata", ".config.yaml.12.partial"]
-    for name in [*mine, *ours, "adapter/README.md"]:
+    for name in [*mine, *ours, "adapter/tokenizer_config.json"]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("mine")
     first = weights(tmp_path)
@@ -162,7 +164,7 @@ def test_the_users_files_outlast_reruns_pruning_and_sweeping(llama, tmp_path):
         sft(llama, tmp_path, run__max_steps=steps, **options)
         assert [(tmp_path / name).read_text() for name in mine] == ["mine"] * len(mine)
     assert not any((tmp_path / name).exists() for name in ours)
-    assert (tmp_path / "adapter/kept-README.md").read_text() == "mine"
+    assert (tmp_path / "adapter/kept-tokenizer_config.json").read_text() == "mine"
     assert [path.parent.name for path in tmp_path.glob("checkpoints/*/*.distcp")] == ["step-000004"]
     assert export(tmp_path, tmp_path / "exported/model") == 0
     assert torch.equal(weights(tmp_path), weights(tmp_path / "exported"))
@@ -262,7 +264,7 @@ def test_each_block_is_read_by_one_rank(tmp_path, monkeypatch):
     shares = []
     monkeypatch.setattr(World, "concatenate", lambda _, values: shares.append(values) or [0] * 10)
     for rank in range(3):
-        checksums.sum_files(tmp_path, {"file": 950}, World(rank, 3))
+        checksums.file_checksums(tmp_path, {"file": 950}, World(rank, 3))
     assert [len(share) for share in shares] == [3, 3, 4]
     assert [value for share in shares for value in share] == [
         zlib.crc32(content[start : start + 100]) for start in range(0, 950, 100)
@@ -316,7 +318,7 @@ def test_a_run_keeps_its_defaults_but_not_a_setting_that_was_removed(llama, tmp_
     if not has_checkpoint:
         shutil.rmtree(tmp_path / "checkpoints")
         shutil.rmtree(tmp_path / "model")
-    monkeypatch.setitem(defaults.LEARNING_RATES, "sft", defaults.Rates(0.5, 0.5))
+    monkeypatch.setattr(SftTrainerConfig, "learning_rates", Rates(0.5, 0.5))
     with pytest.raises(UserError, match=r"new folder\n  optim.weight_decay: was 0.1, is now 0.0$"):
         train(2)
     assert [line["learning_rate"] for line in train(2, weight_decay=0.1).metrics] == [first_rate] * 2
@@ -383,6 +385,80 @@ def test_the_fingerprint_of_code_covers_what_the_function_uses(tmp_path, old, ne
     function([[1, 2]])
     assert code_fingerprint(function) == before
     assert (code_fingerprint(load("after.py", CODE.replace(old, new))) != before) == counts
+
+
+NOTEBOOK = """
+limit, weights, cache, calls, count = 2, {"a": 1.0}, {}, [], 0
+
+
+def from_globals(ids):
+    global count
+    count += 1
+    calls.append(ids)
+    cache[len(calls)] = ids
+    return weights["a"] * min(ids, limit)
+
+
+class Grader:
+    def __init__(self, sign):
+        self.sign, self.seen, self.last = sign, [], None
+
+    def __call__(self, ids):
+        self.seen.append(ids)
+        self.last = ids
+        return self.sign * ids
+
+
+def make(scale):
+    total = 0
+
+    def captured(ids):
+        nonlocal total
+        total += ids
+        return scale * ids
+
+    return captured
+
+
+from_object, from_closure = Grader(1), make(0.5)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("from_globals", "= 2,", "= 3,"),
+        ("from_globals", "1.0", "2.0"),
+        ("from_object", "Grader(1)", "Grader(-1)"),
+        ("from_closure", "0.5", "0.6"),
+    ],
+)
+def test_without_a_source_file_settings_count_and_counters_do_not(name, old, new):
+    def define(code):
+        namespace = {"__name__": "notebook"}
+        exec(code, namespace)
+        return namespace[name]
+
+    function = define(NOTEBOOK)
+    before = code_fingerprint(function)
+    function(7)
+    assert code_fingerprint(function) == before == code_fingerprint(define(NOTEBOOK))
+    assert code_fingerprint(define(NOTEBOOK.replace(old, new))) != before
+
+
+def test_the_best_step_is_chosen_anew_after_a_reward_has_changed(llama, tmp_path):
+    def shifted_by(offset):
+        def reward(completion_ids):
+            return [offset + ids[0] / 1e3 for ids in completion_ids]
+
+        return reward
+
+    def best_after(steps, offset):
+        settings = settings_for(llama, tmp_path, run__max_steps=steps)
+        lightrft_like.train(settings, [shifted_by(offset)], ROWS, ROWS[:1])
+        return json.loads((tmp_path / f"checkpoints/step-{steps:06d}/state.json").read_text())["best"]["step"]
+
+    assert [best_after(1, 100), best_after(1, 0), best_after(2, 0)] == [1, 1, 2]
 
 
 def test_an_edited_reward_is_named_and_marks_the_next_step(llama, tmp_path, caplog):

@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
-from helpers import dataset_of, flat, read_lines, relative_error
+from helpers import dataset_of, flat, read_lines, relative_error, untimed, weights
 from safetensors.torch import load_file
 
 from lightrft_like.cli import main
@@ -54,6 +55,14 @@ def test_it_resumes_to_the_weights_of_an_unbroken_run_of_that_release(name):
     assert settings["rollout"]["max_new_tokens"] == 128
 
 
+@pytest.mark.parametrize("name", ["ppo_lora", "replay"])
+def test_a_branch_of_it_equals_its_resumed_run(name):
+    assert rerun(name, "--run.init_from", f"runs/{name}", "--run.output_dir", "branch") == 0
+    assert rerun(name) == 0
+    assert torch.equal(weights("branch"), weights(f"runs/{name}"))
+    assert untimed("branch")[-2:] == untimed(f"runs/{name}")[-2:]
+
+
 def test_a_setting_that_is_changed_or_removed_is_refused(capsys):
     assert rerun("reward", "--optim.learning_rate", "2e-5") == 2
     assert "optim.learning_rate: was 1e-06, is now 2e-05" in capsys.readouterr().err
@@ -92,8 +101,10 @@ def test_a_finished_run_keeps_its_model_and_its_format():
     assert (result / "model.safetensors").read_bytes() == Path("expected/reward.safetensors").read_bytes()
     assert json.loads(Path("runs/reward/checkpoints/step-000002/state.json").read_text())["format_version"] == 1
 
-    (result / "notes.txt").write_text("mine")
+    for name in ("notes.txt", "README.md", "generation_config.json"):
+        (result / name).write_text("mine")
     assert rerun("reward") == 0
+    assert (result / "README.md").read_text() == (result / "kept-generation_config.json").read_text() == "mine"
     assert {"notes.txt", "config.json", "model.safetensors"} <= {path.name for path in result.iterdir()}
 
 
@@ -120,11 +131,3 @@ def test_unchanged_rows_are_never_taken_for_changed_ones(row, task, checksum, is
     dataset = dataset_of("base", [row], task=task)
     assert matches_format_1(dataset, World(), checksum) is (True if is_read_alike else None)
     assert matches_format_1(dataset, World(), checksum + 1) is (False if is_read_alike else None)
-
-
-@pytest.mark.parametrize(("names", "verdict"), [(("train", "test"), False), (("training", "testing"), None)])
-def test_a_folder_that_now_gives_other_files_is_not_taken_for_changed(names, verdict):
-    Path("rows").mkdir()
-    for name in names:
-        shutil.copy("prompts.jsonl", f"rows/{name}.jsonl")
-    assert matches_format_1(dataset_of("base", Path("rows")), World(), 1) is verdict

@@ -10,7 +10,7 @@ import yaml
 from PIL import Image
 from playwright.sync_api import expect
 
-from lightrft_like.runs.report.page import _told_apart
+from lightrft_like.runs.report.page import _shortened
 from lightrft_like.runs.report.previews import preview
 from lightrft_like.tools.report import report
 
@@ -117,7 +117,7 @@ def test_values_that_differ_anywhere_never_look_equal():
         base = "".join(generator.choices("abcdefgh", k=generator.randint(150, 900)))
         places = [generator.randint(0, len(base)) for _ in range(4)]
         values = [base, *(base[:place] + generator.choice(["", "X", "Y" + base[place:]]) for place in places)]
-        assert len({_told_apart(value, values) for value in values}) == len(set(values))
+        assert len({_shortened(value, values) for value in values}) == len(set(values))
 
 
 def test_a_curve_gives_no_value_for_a_step_that_has_none(visit, tmp_path):

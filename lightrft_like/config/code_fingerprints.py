@@ -2,7 +2,8 @@
 
 It covers the function's bytecode, the user's functions and classes that it refers to, and the module-level
 statements that set the other names it reads. So it is blind to comments and to the rest of the file.
-It leaves out values that arise while the program runs, such as a counter or a cache.
+Where no statement sets a name (in a notebook, a closure or an object's attribute), its value counts if it is plain
+data. A value that the user's code itself changes, such as a counter or a cache, is left out.
 """
 
 import ast
@@ -20,30 +21,39 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_MUTATING_METHODS = {"append", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "discard", "clear"}
+_LOADS_OF_A_NAME = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
+_MOST_ITEMS = 1000  # a larger or deeper container is data, not a setting
+_MOST_DEPTH = 4
 
 
 def code_fingerprint(function: Any) -> str:
     """`function` is any callable: also a class, an object with `__call__`, or a `functools.partial`."""
-    return hashlib.sha256(ascii(_Walk(function).run()).encode()).hexdigest()[:16]
+    return hashlib.sha256(ascii(_CodeWalker(function).describe()).encode()).hexdigest()[:16]
 
 
-class _Walk:
+class _CodeWalker:
     """Visits each object that a function can reach, and describes those that the user has written."""
 
     def __init__(self, function: Any) -> None:
         self.pending = [function]
         self.parts: list[Any] = []
+        self.named_values: list[tuple[str, Any]] = []  # of names that no statement sets
+        self.mutated_names: set[str] = set()
         while isinstance(function, functools.partial):
             function = function.func
         self.package = _package_of(function)  # it counts as the user's even if it is installed
 
-    def run(self) -> list[Any]:
+    def describe(self) -> list[Any]:
         seen: dict[int, Any] = {}  # it holds on to each object, so that no id is used twice
         while self.pending:
             value = self.pending.pop()
             if id(value) not in seen:
                 seen[id(value)] = value
                 self._visit(value)
+        for name, value in self.named_values:
+            if name not in self.mutated_names and _is_plain_data(value):
+                self.parts.append((name, _literal(value)))
         return self.parts
 
     def _visit(self, value: Any) -> None:
@@ -64,36 +74,41 @@ class _Walk:
             self.pending += filter(callable, value.values() if isinstance(value, dict) else value)
         else:
             self.pending.append(type(value))
+            if self._is_defined_by_user(type(value)):
+                self.named_values += getattr(value, "__dict__", {}).items()
             if callable(value):  # a wrapper, such as `functools.cache`, has the user's function as an attribute
                 self.pending += filter(inspect.isfunction, getattr(value, "__dict__", {}).values())
 
-    def _is_users(self, package: str, file: str | None) -> bool:
+    def _is_user_code(self, package: str, file: str | None) -> bool:
         if package == __name__.partition(".")[0]:
             return False
         return package == self.package or bool(file and not file.startswith(_LIBRARY_FOLDERS))
 
     def _is_defined_by_user(self, value: Any) -> bool:
         module = sys.modules.get(str(value.__module__))
-        return self._is_users(_package_of(value), getattr(module, "__file__", None))
+        return self._is_user_code(_package_of(value), getattr(module, "__file__", None))
 
-    def _visit_class(self, kind: type) -> None:
-        for base in filter(self._is_defined_by_user, kind.__mro__):
+    def _visit_class(self, cls: type) -> None:
+        for base in filter(self._is_defined_by_user, cls.__mro__):
             members = vars(base).values()
-            self.pending += [own for own in members if callable(own) or isinstance(own, property | classmethod)]
+            self.pending += [
+                member for member in members if callable(member) or isinstance(member, property | classmethod)
+            ]
             namespace = getattr(sys.modules.get(base.__module__), "__dict__", {})
             self.parts += _assignments(namespace, base.__name__, set())
 
     def _visit_function(self, function: FunctionType) -> None:
-        for cell in function.__closure__ or ():  # also of a library's function, which may wrap the user's
-            with suppress(ValueError):  # the enclosing function has not set this variable
-                self.pending += filter(callable, [cell.cell_contents])
+        captured = _captured_values(function)
+        self.pending += filter(callable, captured.values())  # also of a library's function, which may wrap the user's
         if not self._is_defined_by_user(function):
             return
+        self.named_values += captured.items()
+        self.mutated_names.update(_mutated_names(function.__code__))
         self.parts += map(_literal, (function.__code__, function.__defaults__, function.__kwdefaults__))
         namespace = function.__globals__
         instructions = list(_instructions(function.__code__))
-        attributes = [step.argval for step in instructions if step.opname in ("LOAD_ATTR", "LOAD_METHOD")]
-        for name in dict.fromkeys(step.argval for step in instructions if step.opname == "LOAD_GLOBAL"):
+        attributes = [op.argval for op in instructions if op.opname in ("LOAD_ATTR", "LOAD_METHOD")]
+        for name in dict.fromkeys(op.argval for op in instructions if op.opname == "LOAD_GLOBAL"):
             self._visit_global(namespace, name, attributes)
         for name in [name for name, value in namespace.items() if value is function]:
             self.parts += _assignments(namespace, name, set())  # as in `reward = make_reward(limit=200)`
@@ -104,11 +119,10 @@ class _Walk:
         if not isinstance(value, ModuleType):
             statements = list(_assignments(namespace, name, set()))
             self.parts += statements
-            # A constant that is imported, or set in a notebook, has no statement to stand for it.
-            if name.isupper() and not statements and isinstance(value, str | int | float | tuple):
-                self.parts.append(_literal(value))
+            if not statements:  # it is imported, or set in a notebook
+                self.named_values.append((name, value))
             self.pending.append(value)
-        elif self._is_users(value.__name__.partition(".")[0], vars(value).get("__file__")):
+        elif self._is_user_code(value.__name__.partition(".")[0], vars(value).get("__file__")):
             for attribute in dict.fromkeys(attributes):
                 if attribute in vars(value):
                     others = [other for other in attributes if other != attribute]  # modules may import each other
@@ -117,6 +131,47 @@ class _Walk:
 
 def _package_of(value: Any) -> str:
     return str(getattr(value, "__module__", None)).partition(".")[0]
+
+
+def _captured_values(function: FunctionType) -> dict[str, Any]:
+    """The variables of enclosing functions that it uses."""
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the enclosing function has not set this variable
+            values[name] = cell.cell_contents
+    return values
+
+
+def _mutated_names(code: CodeType) -> Iterator[str]:
+    """The globals, captured variables and attributes that the code sets, or whose content it changes."""
+    if code.co_name in ("__init__", "__post_init__"):  # what these set is the object's configuration
+        return
+    instructions = list(_instructions(code))
+    # In `cache[key] = value` and `calls.append(value)`, the change starts at the same column as the container's name.
+    changes = {
+        _start_of(op)
+        for op in instructions
+        if op.opname in ("STORE_SUBSCR", "DELETE_SUBSCR")
+        or (op.opname in ("LOAD_ATTR", "LOAD_METHOD") and op.argval in _MUTATING_METHODS)
+    }
+    for op in instructions:
+        is_set = op.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
+        if is_set or (op.opname in _LOADS_OF_A_NAME and _start_of(op) in changes):
+            yield op.argval
+
+
+def _start_of(instruction: dis.Instruction) -> tuple[int | None, int | None]:
+    positions = instruction.positions or dis.Positions()
+    return positions.lineno, positions.col_offset
+
+
+def _is_plain_data(value: Any, depth: int = 0) -> bool:
+    """A number or a text, or a small container of those."""
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        items = value.values() if isinstance(value, dict) else value
+        is_small = len(items) <= _MOST_ITEMS and depth < _MOST_DEPTH
+        return is_small and all(_is_plain_data(item, depth + 1) for item in items)
+    return isinstance(value, str | bytes | int | float | None)
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -160,17 +215,17 @@ def _source(namespace: dict[str, Any]) -> str:
 
 @functools.lru_cache(16)
 def _assignments_by_name(source: str) -> dict[str, list[ast.stmt]]:
-    found: dict[str, list[ast.stmt]] = {}
+    by_name: dict[str, list[ast.stmt]] = {}
     try:
         statements = ast.parse(source).body
     except SyntaxError:  # the file has been edited since it was imported
-        return found
+        return by_name
     for statement in statements:
         if isinstance(statement, ast.ClassDef):
-            found[statement.name] = [line for line in statement.body if isinstance(line, ast.Assign | ast.AnnAssign)]
+            by_name[statement.name] = [line for line in statement.body if isinstance(line, ast.Assign | ast.AnnAssign)]
         elif isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
             targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
             for node in (node for target in targets for node in ast.walk(target)):
                 if isinstance(node, ast.Name):
-                    found.setdefault(node.id, []).append(statement)
-    return found
+                    by_name.setdefault(node.id, []).append(statement)
+    return by_name

@@ -13,41 +13,43 @@ BLOCK_BYTES = 2**28  # a file has one checksum per block, so that any number of 
 _READ_BYTES = 2**22
 
 
-class FileSum(TypedDict):
+class FileChecksum(TypedDict):
     size: int
     crc32: list[int | None]  # per block; None where it could not be read
 
 
-def share_of(items: Sequence[T], world: "World") -> Sequence[T]:
-    return items[len(items) * world.rank // world.size : len(items) * (world.rank + 1) // world.size]
+def this_ranks_share(items: Sequence[T], world: "World") -> Sequence[T]:
+    start = len(items) * world.rank // world.size
+    end = len(items) * (world.rank + 1) // world.size
+    return items[start:end]
 
 
-def sum_files(folder: Path, sizes: Mapping[str, int], world: "World") -> dict[str, FileSum]:
+def file_checksums(folder: Path, sizes: Mapping[str, int], world: "World") -> dict[str, FileChecksum]:
     """`sizes` has the files' names and their sizes in bytes. All ranks call this, and all get the whole result."""
     blocks = [(name, start) for name, size in sizes.items() for start in range(0, size, BLOCK_BYTES)]
-    own = [_sum_block(folder / name, start) for name, start in share_of(blocks, world)]
-    sums = {name: FileSum(size=size, crc32=[]) for name, size in sizes.items()}
-    for (name, _), checksum in zip(blocks, world.concatenate(own), strict=True):
-        sums[name]["crc32"].append(checksum)
-    return sums
+    local_crcs = [_block_crc(folder / name, start) for name, start in this_ranks_share(blocks, world)]
+    checksums = {name: FileChecksum(size=size, crc32=[]) for name, size in sizes.items()}
+    for (name, _), crc in zip(blocks, world.concatenate(local_crcs), strict=True):
+        checksums[name]["crc32"].append(crc)
+    return checksums
 
 
-def sum_file(path: Path) -> FileSum:
-    """In this process alone."""
+def file_checksum(path: Path) -> FileChecksum:
+    """The checksum of one file, read by this process alone."""
     size = path.stat().st_size
-    return FileSum(size=size, crc32=[_sum_block(path, start) for start in range(0, size, BLOCK_BYTES)])
+    return FileChecksum(size=size, crc32=[_block_crc(path, start) for start in range(0, size, BLOCK_BYTES)])
 
 
-def _sum_block(path: Path, start: int) -> int | None:
+def _block_crc(path: Path, start: int) -> int | None:
     """A file that cannot be read raises nothing, since the other ranks wait for this one's result."""
-    checksum = 0
+    crc = 0
     try:
         with path.open("rb") as file:
             file.seek(start)
-            left = BLOCK_BYTES
-            while left and (piece := file.read(min(left, _READ_BYTES))):
-                checksum = zlib.crc32(piece, checksum)
-                left -= len(piece)
+            remaining = BLOCK_BYTES
+            while remaining and (chunk := file.read(min(remaining, _READ_BYTES))):
+                crc = zlib.crc32(chunk, crc)
+                remaining -= len(chunk)
     except OSError:
         return None
-    return checksum
+    return crc

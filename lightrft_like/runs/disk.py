@@ -3,14 +3,17 @@
 from dataclasses import dataclass, replace
 
 from lightrft_like.config import Config
+from lightrft_like.config.commands import for_command
 from lightrft_like.runs.report.samples import GROUPS_PER_STEP
 from lightrft_like.runs.trajectories import keeps_step
 from lightrft_like.strategies import Footprint
 
-_FP32 = 4
-# In a line of trajectories/. A token has about 4 characters of text and 6 of its id. A response's token also has three
-# numbers of 6 to 8 characters, and in the groups that the report shows its text once more.
-_PROMPT_TOKEN_BYTES, _RESPONSE_TOKEN_BYTES, _SHOWN_TOKEN_BYTES, _LINE_BYTES = 11, 33, 8, 300
+_FP32 = 4  # bytes
+# The size of a line in trajectories/.
+_LINE_BYTES = 300
+_PROMPT_TOKEN_BYTES = 11  # about 4 characters of text, and 6 of its id
+_RESPONSE_TOKEN_BYTES = 33  # those, and three numbers of 6 to 8 characters
+_SHOWN_TOKEN_BYTES = 8  # in the groups that the report shows, a token's text is stored once more
 
 
 @dataclass(frozen=True)
@@ -30,21 +33,27 @@ def disk_use(
     config: Config, command: str, footprint: Footprint, parameters: int, steps: int, prompt_tokens: float
 ) -> DiskUse:
     """`parameters` is the size of the model at `model.path`, and `prompt_tokens` the mean length of a prompt."""
-    actor_trained = footprint.trained // (2 if config.algorithm.has_critic else 1)
-    # A footprint holds ILQL's heads four times: once trained and three times frozen.
-    heads = (footprint.trained + footprint.frozen - parameters) // 4 if command == "ilql" else 0
-    has_ema = bool(config.optim.ema_decay)
-    averages = actor_trained * (has_ema + bool(config.algorithm.reference_refresh_every)) + heads
+    config = for_command(config, command)
+    actor_trained = footprint.trained // 2 if config.algorithm.has_critic else footprint.trained
+    ilql_heads = 0
+    if config.head == "q_and_v":  # a footprint holds these heads four times: once trained, and three times frozen
+        ilql_heads = (footprint.trained + footprint.frozen - parameters) // 4
+
+    averaged = ilql_heads  # parameters that a checkpoint holds a moving average of
+    exported = parameters + ilql_heads
+    if config.optim.ema_decay:
+        averaged += actor_trained
+        exported *= 2
+    if config.algorithm.reference_refresh_every:
+        averaged += actor_trained
+    if config.model.uses_lora:
+        exported += actor_trained
 
     training_state = replace(footprint, frozen=0).bytes_per_rank("ddp", 1, _FP32)
     gradients = _FP32 * footprint.trained
-    checkpoint = int(training_state) - gradients + _FP32 * averages
-
-    adapter = actor_trained if config.model.uses_lora else 0
-    export = _FP32 * ((parameters + heads) * (1 + has_ema) + adapter)
-
-    trajectories = _trajectory_bytes(config, steps, prompt_tokens) if command == "train" else 0
-    return DiskUse(checkpoint * _most_checkpoints(config, steps), export, trajectories)
+    checkpoint = int(training_state) - gradients + _FP32 * averaged
+    trajectories = _trajectory_bytes(config, steps, prompt_tokens) if config.is_online else 0
+    return DiskUse(checkpoint * _most_checkpoints(config, steps), _FP32 * exported, trajectories)
 
 
 def _most_checkpoints(config: Config, steps: int) -> int:
@@ -52,7 +61,8 @@ def _most_checkpoints(config: Config, steps: int) -> int:
     keeps_best = run.keep_best and bool(config.data.eval)
     intervals = [run.save_every, run.eval_every if keeps_best else 0]
     saved = {step for interval in intervals if interval for step in range(interval, steps, interval)} | {steps}
-    return min(len(saved), run.keep_checkpoints + keeps_best + 1)
+    kept = run.keep_checkpoints + 1 if keeps_best else run.keep_checkpoints
+    return min(len(saved), kept + 1)  # an old one is removed only once the new one is whole
 
 
 def _trajectory_bytes(config: Config, steps: int, prompt_tokens: float) -> int:

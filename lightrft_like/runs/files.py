@@ -15,10 +15,11 @@ from typing import Any
 from lightrft_like.errors import UserError
 
 Record = dict[str, Any]
-PARTIAL, PREVIEWS = ".partial", "previews"
-# The names that `partial` gets. A user's own file may end in .partial too.
+PREVIEWS = "previews"  # the folder in trajectories/ for small copies of media
+_DRAFT_SUFFIX = ".partial"
+# The names of our drafts, spelt out because a user's own file may end in .partial too.
 _DRAFT = re.compile(
-    r"\.(step-\d{6,}|step-\d{6,}\.jsonl|model|model-ema|adapter"
+    r"\.(step-\d{6,}|step-\d{6,}\.jsonl|model|model-ema|base-model|adapter"
     r"|(config\.yaml|metrics\.jsonl|report\.html|step-\d{6,}\.jsonl|[0-9a-f]{24}\.\w+)\.\d+"  # files, with a process id
     r"|[0-9a-f]{32})\.partial"  # the marker by which ranks see that they share the folder
 )
@@ -46,7 +47,7 @@ def read_records(path: Path) -> list[Record]:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """The value with null for NaN and infinity, which JSON lacks."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
@@ -61,10 +62,12 @@ def trajectory_file(folder: Path, step: int) -> Path:
 
 
 def trajectory_steps(folder: Path) -> list[int]:
-    return sorted(int(path.stem[5:]) for path in folder.glob("step-*.jsonl") if path.stem[5:].isdecimal())
+    numbers = (path.stem.removeprefix("step-") for path in folder.glob("step-*.jsonl"))
+    return sorted(int(number) for number in numbers if number.isdecimal())
 
 
 def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -72,12 +75,15 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def partial(path: Path) -> Path:
-    return path.with_name(f".{path.name}{PARTIAL}")
+def draft_path(path: Path) -> Path:
+    """The hidden name under which a file or a folder is written, until it is whole."""
+    return path.with_name(f".{path.name}{_DRAFT_SUFFIX}")
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    draft = partial(path.with_name(f"{path.name}.{os.getpid()}"))  # a job and `report` may write one page at once
+    """Replace the file atomically."""
+    # The process id is in the name, because a job and `report` may write one page at once.
+    draft = draft_path(path.with_name(f"{path.name}.{os.getpid()}"))
     draft.write_bytes(content)
     sync(draft)
     draft.replace(path)
@@ -92,11 +98,11 @@ def files_under(folder: Path) -> list[str]:
 
 
 def publish(folder: Path, outdated: Collection[Path] = ()) -> None:
-    """Give `partial(folder)` its real name, once all of it is on the disk.
+    """Give `draft_path(folder)` its real name, once all of it is on the disk.
 
     If the folder exists, its `outdated` files and those with the new files' names go, and all others stay.
     """
-    draft = partial(folder)
+    draft = draft_path(folder)
     for path in [*draft.rglob("*"), draft]:
         sync(path)
     if not folder.exists():
@@ -114,13 +120,13 @@ def publish(folder: Path, outdated: Collection[Path] = ()) -> None:
     shutil.rmtree(draft)
 
 
-def discard(folder: Path, own: Collection[Path]) -> None:
-    """Delete the `own` files, and the folder if it holds nothing else."""
-    if set(folder.iterdir()) <= set(own):
-        folder.rename(partial(folder))  # so that a half-deleted folder never has a real name
-        shutil.rmtree(partial(folder))
+def discard(folder: Path, our_files: Collection[Path]) -> None:
+    """Delete `our_files`, and the folder if it holds nothing else."""
+    if set(folder.iterdir()) <= set(our_files):
+        folder.rename(draft_path(folder))  # so that a half-deleted folder never has a real name
+        shutil.rmtree(draft_path(folder))
     else:
-        for path in own:
+        for path in our_files:
             path.unlink()
 
 
@@ -134,8 +140,12 @@ def set_aside(path: Path, prefix: str) -> Path:
     return path.rename(target)
 
 
-def sweep(folder: Path) -> None:
+def remove_drafts(folder: Path) -> None:
     """Delete what a crash has left half written."""
-    for path in folder.glob(f".*{PARTIAL}"):
-        if _DRAFT.fullmatch(path.name):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    for path in folder.glob(f".*{_DRAFT_SUFFIX}"):
+        if not _DRAFT.fullmatch(path.name):
+            continue
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

@@ -23,8 +23,10 @@ _RESULTS = ("model", "model-ema", "adapter", "checkpoints", "trajectories", "met
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.metrics, self.trajectories = path / "metrics.jsonl", path / "trajectories"
-        self.checkpoints, self.model = path / "checkpoints", path / "model"
+        self.metrics = path / "metrics.jsonl"
+        self.trajectories = path / "trajectories"
+        self.checkpoints = path / "checkpoints"
+        self.model = path / "model"
         self._lock: IO[str] | None = None
 
     def claim(self, config: Config) -> None:
@@ -44,7 +46,9 @@ class RunFolder:
         if not holds_run(self.path):
             if foreign := [name for name in (*_RESULTS, "config.yaml") if (self.path / name).exists()]:
                 raise UserError(f"run.output_dir: '{self.path}' holds a '{foreign[0]}' that this run would overwrite")
-        elif (run := earlier_run(self.path)) and (changes := conflicts(config, run.config, run.knows_its_model)):
+            return
+        earlier = earlier_run(self.path)
+        if earlier and (changes := conflicts(config, earlier.config, earlier.knows_its_model)):
             listing = "".join(f"\n  {change}" for change in changes)
             raise UserError(f"run.output_dir: '{self.path}' holds another configuration; use a new folder{listing}")
 
@@ -52,7 +56,8 @@ class RunFolder:
         """Each rank writes its own part of a checkpoint, so on separate disks no checkpoint would ever be whole."""
         marker = world.on_main(self._leave_marker)
         for _ in range(_VISIBILITY_SECONDS):  # a network file system may show it late
-            if all(seen := world.gather((self.path / marker).exists())):
+            seen = world.gather((self.path / marker).exists())
+            if all(seen):
                 break
             time.sleep(1)
         world.on_main((self.path / marker).unlink)
@@ -62,7 +67,7 @@ class RunFolder:
             )
 
     def _leave_marker(self) -> str:
-        marker = files.partial(self.path / uuid.uuid4().hex)
+        marker = files.draft_path(self.path / uuid.uuid4().hex)
         marker.touch()
         return marker.name
 
@@ -73,14 +78,16 @@ class RunFolder:
     def begin(self, config: Config, given: Collection[str], step: int, logged: bool) -> None:
         """Forget what was logged after the checkpoint of `step`, since those steps will run again.
 
-        `given` are the keys that the user set. `logged` says whether that step's own line had been written by then.
+        `step` is 0 for a run that does not resume. `logged` says whether that step's own line had been written when it
+        was saved. `given` are the keys that the user set.
         """
         if step == 0 and self.model.exists():
             raise UserError(f"run.output_dir: '{self.path}' holds a trained model and no checkpoint to resume from")
         for folder in (self.path, self.checkpoints, self.trajectories, self.trajectories / files.PREVIEWS):
-            files.sweep(folder)
+            files.remove_drafts(folder)
         write_config(self.path, config, given)
-        kept = [record for record in read_records(self.metrics) if step and record["step"] < step + logged]
+        last_kept = step if logged else step - 1
+        kept = [record for record in read_records(self.metrics) if step > 0 and record["step"] <= last_kept]
         files.write_text(self.metrics, "".join(map(files.json_line, kept)))
         for later in files.trajectory_steps(self.trajectories):
             if later > step:

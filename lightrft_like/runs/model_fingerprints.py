@@ -35,6 +35,7 @@ _ADAPTER_SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")
 _TOKENIZER_PROBE = "The QUICK fox's 12345.67 naïve 数学 answers:\n\n\t  def f(x): return x**2  "
 # Keys of config.json that saving a model rewrites, and that leave its function alone.
 _BOOKKEEPING = {"transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache"}
+# How an error message begins, by the fingerprint that differs.
 _CHANGES = {
     "weights": "model.path: the weights are",
     "tokenizer": "model.path: the tokenizer is",
@@ -47,32 +48,33 @@ _CHANGES = {
 def model_fingerprints(config: ModelConfig, pretrained: Pretrained) -> dict[str, Any]:
     tokenizer = pretrained.tokenizer
     probe = tokenizer.encode(_TOKENIZER_PROBE, add_special_tokens=False)
-    found: dict[str, Any] = {
+    fingerprints: dict[str, Any] = {
         "weights": weights_fingerprint(config.path, "model.path"),
         "tokenizer": _digest([tokenizer.get_vocab(), probe]),
         "template": _digest(pretrained.processor.chat_template or tokenizer.chat_template),
         "config": json.loads(Path(str(cached_file(config.path, utils.CONFIG_NAME))).read_bytes()),
     }
     if config.adapter:
-        found["adapter"] = _adapter_fingerprint(config.adapter)
+        fingerprints["adapter"] = _adapter_fingerprint(config.adapter)
     if config.critic_path:
-        found["critic"] = weights_fingerprint(config.critic_path, "model.critic_path")
-    return found
+        fingerprints["critic"] = weights_fingerprint(config.critic_path, "model.critic_path")
+    return fingerprints
 
 
-def refuse_other_model(found: Mapping[str, Any], pretrained: Pretrained, checkpoint: Path, remedy: str) -> None:
-    """`found` are the fingerprints of `pretrained`. A checkpoint of format 1 has none to compare them with."""
+def refuse_other_model(current: Mapping[str, Any], pretrained: Pretrained, checkpoint: Path, remedy: str) -> None:
+    """`current` are the fingerprints of `pretrained`. A checkpoint of format 1 has none to compare them with."""
     stored = read_state(checkpoint).get("model_fingerprints")
-    if stored and (change := _first_change(found, stored, pretrained)):
+    if stored and (change := _first_change(current, stored, pretrained)):
         raise UserError(f"{change} not what {checkpoint} was trained with; {remedy}")
 
 
-def _first_change(found: Mapping[str, Any], stored: Mapping[str, Any], pretrained: Pretrained) -> str | None:
+def _first_change(current: Mapping[str, Any], stored: Mapping[str, Any], pretrained: Pretrained) -> str | None:
     for name, change in _CHANGES.items():
-        if name in found and found[name] != stored.get(name):
+        if name in current and current[name] != stored.get(name):
             return change
     # The file is kept whole, so that one version of transformers fills in the defaults of both.
-    before, now = (_settings(pretrained, side["config"]) for side in (stored, found))
+    before = _settings(pretrained, stored["config"])
+    now = _settings(pretrained, current["config"])
     for key in sorted(before.keys() | now.keys()):
         if before.get(key) != now.get(key):
             return f"model.path: '{key}' in config.json is"
@@ -94,10 +96,12 @@ def weights_fingerprint(path: str, key: str, names: tuple[str, ...] = _MODEL_FIL
     tensors: dict[str, Tensor] = {}
     with loading(key, path):
         for file in _weight_files(path, names):
-            tensors |= _mapped(file)
+            tensors |= _memory_mapped(file)
     total = sum(tensor.numel() for tensor in tensors.values())
-    most = total if total <= SAMPLED_VALUES else max(1, SAMPLED_VALUES // len(tensors))
-    return _digest({name: [list(tensor.shape), _checksum(tensor, most)] for name, tensor in tensors.items()})
+    values_per_tensor = total if total <= SAMPLED_VALUES else max(1, SAMPLED_VALUES // len(tensors))
+    return _digest(
+        {name: [list(tensor.shape), _checksum(tensor, values_per_tensor)] for name, tensor in tensors.items()}
+    )
 
 
 def _adapter_fingerprint(path: str) -> str:
@@ -114,7 +118,7 @@ def _weight_files(path: str, names: tuple[str, ...]) -> list[str]:
     return []  # loading the model will say what is missing
 
 
-def _mapped(file: str) -> dict[str, Tensor]:
+def _memory_mapped(file: str) -> dict[str, Tensor]:
     """The file's tensors, mapped into memory, so that only the values that are used get read."""
     try:
         if file.endswith(".safetensors"):
@@ -125,19 +129,19 @@ def _mapped(file: str) -> dict[str, Tensor]:
     return {name: value for name, value in stored.items() if isinstance(value, Tensor)}
 
 
-def _checksum(tensor: Tensor, most: int) -> int:
-    """Of all values if there are at most `most`, and otherwise of evenly spaced blocks that have that many."""
+def _checksum(tensor: Tensor, limit: int) -> int:
+    """Of all values if there are at most `limit`, and otherwise of evenly spaced blocks that have that many."""
     values = tensor.detach().flatten()
-    if len(values) <= most:
+    if len(values) <= limit:
         blocks = list(values.split(_BLOCK_VALUES * 32))
     else:
-        length = min(most, _BLOCK_VALUES)
-        count = most // length
+        length = min(limit, _BLOCK_VALUES)
+        count = limit // length
         starts = [(len(values) - length) * index // max(1, count - 1) for index in range(count)]
         blocks = [values[start : start + length] for start in starts]
     checksum = 0
     for block in blocks:
-        # As they are loaded, so that a copy in a wider type counts as the same.
+        # In fp32, as training loads them, so that a copy in a wider type counts as the same.
         loaded = block.float() if block.is_floating_point() else block
         checksum = zlib.crc32(loaded.contiguous().numpy().data, checksum)
     return checksum

@@ -5,14 +5,15 @@ import re
 import zlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import yaml
 
 from lightrft_like.config import Config, load_config
-from lightrft_like.config.resuming import keys_off_default
+from lightrft_like.config.resuming import keys_off_default, with_source_defaults
+from lightrft_like.config.run_folders import GIVEN_KEYS_COMMENT
 from lightrft_like.errors import UserError
 from lightrft_like.runs import files
 
@@ -20,7 +21,44 @@ FORMAT_VERSION = 2
 _READABLE_FORMATS = (1, 2)  # format 1 has no checksums, and a fingerprint of the parsed rows only
 _CHECKPOINT_FILE = re.compile(r"state\.json|experience\.json|\.metadata|__\d+_\d+\.distcp")
 _HEADER = "# The resolved configuration of this run, written by lightrft-like.\n"
-_GIVEN = "# All are defaults but: "
+
+
+class Branch(TypedDict):
+    """Where a run with run.init_from began."""
+
+    step: int  # of its source
+    # Without run.max_steps, the run's length is counted from this step, at which this many rows had been drawn.
+    pass_step: int
+    pass_position: int
+
+
+@dataclass
+class LoopState:
+    """The training loop's part of state.json. It describes the last whole step: an abandoned one leaves no trace."""
+
+    step: int = 0
+    position: int = 0  # rows drawn so far
+    dropped_rows: int = 0
+    skipped_steps: int = 0  # in a row, for a gradient that was not finite
+    best: dict[str, Any] | None = None  # the step and the score of the best evaluation
+    unlogged: files.Record | None = None  # the step's metrics, while they wait for its evaluation
+    trainer: dict[str, Any] = field(default_factory=dict)  # a copy of `Trainer.state`
+    branch: Branch | None = None
+
+    @property
+    def first_step(self) -> int:
+        """The step count before this run had trained."""
+        return self.branch["step"] if self.branch else 0
+
+    def to_json(self) -> dict[str, Any]:
+        values = dict(vars(self))
+        if self.branch is None:
+            del values["branch"]
+        return values
+
+    def load(self, stored: Mapping[str, Any]) -> None:
+        for entry in fields(self):
+            setattr(self, entry.name, stored.get(entry.name))
 
 
 class DamagedCheckpoint(UserError):
@@ -46,6 +84,15 @@ def list_checkpoints(folder: Path) -> list[Path]:
     return sorted(filter(checkpoint_files, named), key=lambda path: int(path.name.removeprefix("step-")))
 
 
+def find_checkpoints(source: Path, error_prefix: str = "") -> list[Path]:
+    """Those that a user means by `source`: a run's folder, its checkpoints/ folder, or one checkpoint."""
+    if saved := list_checkpoints(source / "checkpoints") or list_checkpoints(source):
+        return saved
+    if checkpoint_files(source):
+        return [source]
+    raise UserError(f"{error_prefix}'{source}' is neither a checkpoint nor a run's folder with one")
+
+
 def read_json(checkpoint: Path, name: str) -> Any:
     try:
         return json.loads((checkpoint / name).read_bytes())
@@ -59,9 +106,13 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
     state = read_json(checkpoint, "state.json")
     if not isinstance(state, dict) or "format_version" not in state:
         raise damaged(checkpoint, "state.json", "has no format_version")
-    if (found := state["format_version"]) not in _READABLE_FORMATS:
-        raise UserError(f"{checkpoint}: its format is {found}, and this release reads up to {FORMAT_VERSION}; upgrade")
-    if state.pop("crc32", None) != _checksum(state) and found > 1:
+    version = state["format_version"]
+    if version not in _READABLE_FORMATS:
+        raise UserError(
+            f"{checkpoint}: its format is {version}, and this release reads up to {FORMAT_VERSION}; upgrade"
+        )
+    stored_checksum = state.pop("crc32", None)
+    if version > 1 and stored_checksum != _checksum(state):
         raise damaged(checkpoint, "state.json", "does not match its checksum")
     return state
 
@@ -76,10 +127,11 @@ def _checksum(state: Mapping[str, Any]) -> int:
 
 def write_config(folder: Path, config: Config, given: Collection[str]) -> None:
     settings = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
-    files.write_text(folder / "config.yaml", f"{_HEADER}{_GIVEN}{', '.join(sorted(given))}\n{settings}")
+    files.write_text(folder / "config.yaml", f"{_HEADER}{GIVEN_KEYS_COMMENT}{', '.join(sorted(given))}\n{settings}")
 
 
 def holds_run(folder: Path) -> bool:
+    """Whether a job of ours has started in this folder."""
     stored = folder / "config.yaml"
     return stored.is_file() and stored.read_bytes().startswith(_HEADER.encode())
 
@@ -98,15 +150,40 @@ def earlier_run(folder: Path) -> EarlierRun | None:
         return None
     saved = list_checkpoints(folder / "checkpoints")
     # A checkpoint comes first, since config.yaml may be the very file that the user has edited.
-    for checkpoint in reversed(saved):
+    if run := _run_of_latest(saved):
+        return run
+    has_logged_steps = any(record["step"] > 0 for record in files.read_records(folder / "metrics.jsonl"))
+    if not (saved or has_logged_steps or (folder / "model").exists()):
+        return None
+    config = load_config(folder / "config.yaml")
+    given_line = re.search(
+        f"^{GIVEN_KEYS_COMMENT}(.*)", (folder / "config.yaml").read_text(encoding="utf-8"), re.MULTILINE
+    )
+    given = frozenset(given_line[1].split(", ")) if given_line else keys_off_default(config)
+    return EarlierRun(_with_its_reading_rules(config), given)
+
+
+def with_branch_defaults(config: Config, command: str) -> Config:
+    """For a run that is about to start from run.init_from: the defaults that its source began with."""
+    assert config.run.init_from
+    source = _run_of_latest(find_checkpoints(Path(config.run.init_from).expanduser(), "run.init_from: "))
+    if source is None or source.command != command:
+        return config
+    return with_source_defaults(config, command, source.config, source.given)
+
+
+def _with_its_reading_rules(stored: Config) -> Config:
+    """A stored configuration spells out every key. One that lacks this key was written under the first rules."""
+    if "reading_rules" in stored.data.model_fields_set:
+        return stored
+    return stored.model_copy(update={"data": stored.data.model_copy(update={"reading_rules": 1})})
+
+
+def _run_of_latest(checkpoints: list[Path]) -> EarlierRun | None:
+    for checkpoint in reversed(checkpoints):
         with suppress(DamagedCheckpoint):  # the damage is reported when a checkpoint is chosen
             state = read_state(checkpoint)
             config = load_config(state["config"])
             given = frozenset(state.get("given") or keys_off_default(config))
-            return EarlierRun(config, given, state["command"], "model_fingerprints" in state)
-    steps = (record["step"] for record in files.read_records(folder / "metrics.jsonl"))
-    if not (saved or (folder / "model").exists() or any(steps)):
-        return None
-    config = load_config(folder / "config.yaml")
-    listed = re.search(f"^{_GIVEN}(.*)", (folder / "config.yaml").read_text(encoding="utf-8"), re.MULTILINE)
-    return EarlierRun(config, frozenset(listed[1].split(", ")) if listed else keys_off_default(config))
+            return EarlierRun(_with_its_reading_rules(config), given, state["command"], "model_fingerprints" in state)
+    return None

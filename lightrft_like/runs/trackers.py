@@ -40,12 +40,12 @@ class Wandb:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        stored = folder / "wandb" / "run-id"
+        id_file = folder / "wandb" / "run-id"
         try:
             self.run = wandb.init(
                 project=os.environ.get("WANDB_PROJECT", "lightrft-like"),
                 name=os.environ.get("WANDB_NAME", folder.resolve().name),
-                id=stored.read_text() if resumed and stored.exists() else None,
+                id=id_file.read_text() if resumed and id_file.exists() else None,
                 resume="allow",
                 dir=folder,
                 config=settings_of(folder),
@@ -54,12 +54,12 @@ class Wandb:
         except wandb.Error as error:
             hint = "run `wandb login`, or set WANDB_MODE=offline"
             raise UserError(f"run.trackers: wandb did not start ({hint}): {first_line(error)}") from error
-        stored.parent.mkdir(exist_ok=True)
-        files.write_text(stored, self.run.id)
-        self.first = self.run.step  # the service keeps the steps that it has, and refuses them a second time
+        id_file.parent.mkdir(exist_ok=True)
+        files.write_text(id_file, self.run.id)
+        self.first_new_step = self.run.step  # the service keeps the steps that it has, and refuses them a second time
 
     def log(self, step: int, values: dict[str, float]) -> None:
-        if step >= self.first:
+        if step >= self.first_new_step:
             self.run.log(values, step=step, commit=True)
 
     def close(self, failed: bool) -> None:

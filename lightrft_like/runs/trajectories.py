@@ -19,26 +19,31 @@ def keeps_step(config: Config, step: int, last_step: int) -> bool:
     """Whether the samples that `step` draws are saved. Under `rollout.sync_every` it draws for later steps too."""
     if not config.run.save_trajectories:
         return False
-    served = range(step, step + config.rollout.sync_every)
-    return any(own in (1, last_step) or own % config.run.save_trajectories_every == 0 for own in served)
+    served_steps = range(step, step + config.rollout.sync_every)
+    interval = config.run.save_trajectories_every
+    return any(served in (1, last_step) or served % interval == 0 for served in served_steps)
 
 
 class TrajectoryWriter:
     def __init__(self, folder: Path, settings: RunConfig, world: World) -> None:
-        self.folder, self.settings, self.world = folder, settings, world
+        self.folder = folder
+        self.settings = settings
+        self.world = world
         self._unsynced: list[Path] = []  # on rank 0
 
-    def add(self, step: int, own: list[Record]) -> None:
+    def add(self, step: int, records: list[Record]) -> None:
         """All ranks call it together, each with the lines of its own samples."""
         if not self.settings.save_trajectories:
             return
         attachments: set[Attachment] = set()
-        lines = [(record["group"], _encoded(record, attachments)) for record in own]
-        parts = self.world.gather((lines, attachments))
-        everyone = sorted((line for part, _ in parts for line in part), key=lambda line: line[0])
-        if everyone:
-            attachments = attachments.union(*(part for _, part in parts))
-            self.world.on_main(lambda: self._write(step, [line for _, line in everyone], attachments))
+        local_lines = [(record["group"], _encoded(record, attachments)) for record in records]
+        lines: list[tuple[int, bytes]] = []
+        for rank_lines, rank_attachments in self.world.gather((local_lines, attachments)):
+            lines += rank_lines
+            attachments = attachments | rank_attachments
+        if lines:
+            lines.sort(key=lambda line: line[0])  # by group; a group's samples keep their order
+            self.world.on_main(lambda: self._write(step, [encoded for _, encoded in lines], attachments))
 
     def flush(self) -> None:
         """Return once every step that was added is on the disk. All ranks call it together."""
@@ -53,9 +58,9 @@ class TrajectoryWriter:
                 preview.parent.mkdir(exist_ok=True)
                 files.write_bytes(preview, attachment.content)
         path = files.trajectory_file(self.folder, step)
-        with files.partial(path).open("wb") as file:
+        with files.draft_path(path).open("wb") as file:
             file.writelines(lines)
-        files.partial(path).replace(path)
+        files.draft_path(path).replace(path)
         self._unsynced.append(path)
 
     def _sync(self) -> None:
@@ -72,7 +77,7 @@ def _encoded(record: Record, attachments: set[Attachment]) -> bytes:
     writes ASCII, so that no reader finds a line break in a response.
     """
 
-    def stand_in(value: Any) -> str:
+    def serialize_other(value: Any) -> str:
         if not isinstance(value, Attachment):
             return str(value)
         attachments.add(value)
@@ -80,6 +85,7 @@ def _encoded(record: Record, attachments: set[Attachment]) -> bytes:
 
     numbers = {name: record[name] for name in _NUMBER_FIELDS if name in record}
     rest = {name: value for name, value in record.items() if name not in numbers}
-    start = files.json_line(rest, stand_in).removesuffix("}\n").encode()
+    # Two JSON objects are joined into one: the first loses its closing brace, and the second its opening one.
+    start = files.json_line(rest, serialize_other).removesuffix("}\n").encode()
     end = orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY)
     return b"".join((start, b",", memoryview(end)[len("{") :], b"\n"))

@@ -20,15 +20,19 @@ def report(runs: Sequence[Path], output: Path | None) -> Path:
     default = Path(runs[0], "report.html") if len(folders) == 1 else Path("comparison.html")
     path = Path(output or default).expanduser()
     try:
-        if path.exists() and path.resolve() != folders[0] / "report.html":
-            with path.open("rb") as file:
-                if SIGNATURE.encode() not in file.read(1000):
-                    raise UserError(f"--output: '{path}' exists and is not a report; name another file")
+        is_own_report = path.resolve() == folders[0] / "report.html"
+        if path.exists() and not is_own_report and not _is_report(path):
+            raise UserError(f"--output: '{path}' exists and is not a report; name another file")
         path.parent.mkdir(parents=True, exist_ok=True)
         write_report(loaded, path)
     except OSError as error:
         raise UserError(f"--output: cannot write '{path}': {error.strerror}") from None
     return path
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return SIGNATURE.encode() in file.read(1000)
 
 
 def _load(folder: Path, name: str) -> Run:

@@ -16,7 +16,7 @@ from lightrft_like.config.run_folders import model_folder, refuse_own_result
 from lightrft_like.data.files.names import check_name
 from lightrft_like.errors import UserError
 from lightrft_like.rewards.loading import Reward, RewardLike, resolve
-from lightrft_like.runs.state import earlier_run
+from lightrft_like.runs.state import earlier_run, with_branch_defaults
 
 if TYPE_CHECKING:
     from lightrft_like.trainers.base_model import ModelInMemory
@@ -71,6 +71,8 @@ def make_plan(
     if earlier:
         user_keys = earlier.given
         config = with_earlier_defaults(config, command, earlier.config, earlier.given)
+    elif config.run.init_from:
+        config = with_branch_defaults(config, command)
     config = with_defaults(config, command)
 
     eval_given = "eval" in roles_in_memory

@@ -18,6 +18,7 @@ _VARIABLES = ("DS_ACCELERATOR", "LOCAL_RANK", "WANDB_", "VLLM_", "SGLANG_", "DO_
 
 @contextmanager
 def process_restored() -> Iterator[None]:
+    """Restores malloc's settings, the random generators, environment variables and `datasets`' progress bars."""
     with ExitStack() as cleanup:
         cleanup.enter_context(freed_memory_kept())
         cleanup.callback(random.setstate, random.getstate())
@@ -31,7 +32,7 @@ def process_restored() -> Iterator[None]:
 
 
 def _datasets_shows_bars() -> bool:
-    """Without importing `datasets`, which takes a second."""
+    """It does not import `datasets`, which would take a second."""
     if datasets := sys.modules.get("datasets"):
         return not datasets.are_progress_bars_disabled()
     return "HF_DATASETS_DISABLE_PROGRESS_BARS" not in os.environ

@@ -1,4 +1,4 @@
-"""A run's metrics by name, for curves and tests whose size does not grow with the run."""
+"""A run's metrics by name, in compact arrays, and curves of them with a bounded number of points."""
 
 import bisect
 import math
@@ -12,13 +12,17 @@ from lightrft_like.runs.files import Record
 
 def numbers(record: Record) -> dict[str, float]:
     """The metrics of a line that have a value."""
-    return {k: v for k, v in record.items() if k != "step" and isinstance(v, int | float) and math.isfinite(v)}
+    return {
+        name: value
+        for name, value in record.items()
+        if name != "step" and isinstance(value, int | float) and math.isfinite(value)
+    }
 
 
 class History:
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self.step = 0  # the last one logged
-        self.columns: dict[str, tuple[array[float], array[float]]] = {}
+        self.columns: dict[str, tuple[array[float], array[float]]] = {}  # each metric's steps and values
         self.changes: list[tuple[int, list[str]]] = []  # the steps from which user functions ran with other code
         for record in records:
             self.add(record)
@@ -30,8 +34,9 @@ class History:
         for name, value in numbers(record).items():
             if name not in self.columns:
                 self.columns[name] = array("d"), array("d")
-            self.columns[name][0].append(self.step)
-            self.columns[name][1].append(value)
+            steps, values = self.columns[name]
+            steps.append(self.step)
+            values.append(value)
 
     def steps(self, name: str) -> np.ndarray:
         return np.array(self.columns[name][0] if name in self.columns else [], dtype=int)
@@ -55,9 +60,10 @@ class History:
         return [self.steps(name)[edges[1:] - 1].tolist(), [float(f"{mean:.4g}") for mean in means]]
 
     def first_steps(self, name: str, points: int) -> list[int]:
-        """Of the steps that each point of the curve is the mean of."""
+        """For each point of the curve, the first of the steps that it is the mean of."""
         return self.steps(name)[self._edges(name, points)[:-1]].tolist()
 
     def _edges(self, name: str, points: int) -> np.ndarray:
+        """The indices at which the values are cut into at most `points` even bins."""
         count = len(self.columns[name][0])
         return np.linspace(0, count, min(points, count) + 1).round().astype(int)

@@ -11,8 +11,13 @@ from PIL import Image
 
 from lightrft_like.runs.files import Attachment
 
-_LARGEST_PICTURE_SIDE, _SMALLEST_PICTURE_SIDE, _VIDEO_SIDE = 1280, 640, 320
-_AUDIO_RATE, _AUDIO_BITS, _VIDEO_BITS = 16_000, 32_000, 200_000
+# In pixels, on the longer side.
+_LARGEST_PICTURE_SIDE = 1280
+_SMALLEST_PICTURE_SIDE = 640
+_VIDEO_SIDE = 320
+_AUDIO_SAMPLE_RATE = 16_000
+_AUDIO_BIT_RATE = 32_000
+_VIDEO_BIT_RATE = 200_000
 _MILLISECOND = Fraction(1, 1000)
 
 
@@ -27,7 +32,8 @@ def _picture(image: Image.Image, count: int) -> Attachment:
     side = max(_SMALLEST_PICTURE_SIDE, round(_LARGEST_PICTURE_SIDE / math.sqrt(count)))
     small = image.copy()
     small.thumbnail((side, side))
-    small.save(file := io.BytesIO(), "WEBP", quality=80, method=1)
+    file = io.BytesIO()
+    small.save(file, "WEBP", quality=80, method=1)
     return Attachment(file.getvalue(), "webp")
 
 
@@ -36,33 +42,36 @@ def _sound(wave: np.ndarray, rate: int) -> Attachment:
 
     frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(wave[None]), format="fltp", layout="mono")
     frame.sample_rate = rate
-    return _encoded("mp3", "libmp3lame", [frame], rate=_AUDIO_RATE, layout="mono", bit_rate=_AUDIO_BITS)
+    return _encoded("mp3", "libmp3lame", [frame], rate=_AUDIO_SAMPLE_RATE, layout="mono", bit_rate=_AUDIO_BIT_RATE)
 
 
 def _video(pixels: np.ndarray, timing: dict[str, Any]) -> Attachment:
-    """Only the frames that the model was given, each at its own time."""
+    """Only the frames that the model was given, each at its own time. `pixels` is [frames, height, width, 3]."""
     import av
 
     scale = min(1, _VIDEO_SIDE / max(pixels.shape[1:3]))
-    height, width = (max(2, round(side * scale / 2) * 2) for side in pixels.shape[1:3])
-    times = {
-        round(1000 * index / timing["fps"]): own for index, own in zip(timing["frames_indices"], pixels, strict=True)
-    }
-    times.setdefault(round(1000 * timing["duration"]), pixels[-1])  # or the last frame would not stay on
-    frames = [av.VideoFrame.from_ndarray(np.ascontiguousarray(own), format="rgb24") for own in times.values()]
-    for frame, time in zip(frames, times, strict=True):
-        frame.pts, frame.time_base = time, _MILLISECOND
+    height, width = (max(2, round(side * scale / 2) * 2) for side in pixels.shape[1:3])  # the codec needs even sides
+    milliseconds = [round(1000 * index / timing["fps"]) for index in timing["frames_indices"]]
+    pictures = dict(zip(milliseconds, pixels, strict=True))
+    pictures.setdefault(round(1000 * timing["duration"]), pixels[-1])  # so that the last frame stays until the end
+    frames = []
+    for time, picture in pictures.items():
+        frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24")
+        frame.pts = time
+        frame.time_base = _MILLISECOND
+        frames.append(frame)
     options = {"deadline": "realtime", "cpu-used": "8", "crf": "16", "threads": "1"}
-    sizes = {"width": width, "height": height, "time_base": _MILLISECOND, "bit_rate": _VIDEO_BITS}
+    sizes = {"width": width, "height": height, "time_base": _MILLISECOND, "bit_rate": _VIDEO_BIT_RATE}
     return _encoded("webm", "libvpx", frames, options=options, **sizes)
 
 
 def _encoded(container: str, codec: str, frames: Iterable[Any], **settings: Any) -> Attachment:
     import av
 
+    file = io.BytesIO()
     # Without `bitexact` each file gets a random id, and equal clips would not be stored once.
-    with av.open(file := io.BytesIO(), "w", container, {"fflags": "+bitexact"}) as output:
+    with av.open(file, "w", container, {"fflags": "+bitexact"}) as output:
         stream = output.add_stream(codec, **settings)
-        for frame in [*frames, None]:
+        for frame in [*frames, None]:  # None flushes the encoder
             output.mux(stream.encode(frame))
     return Attachment(file.getvalue(), container)

@@ -11,8 +11,11 @@ import numpy as np
 from lightrft_like.runs.report.history import History
 
 # How often a test may find a change in a model that has not changed. It is strict, since a report is read many times.
-_CHANCE = 0.001
-_SHUFFLES, _BLOCKS, _LEAST_STEPS = 5000, 160, 10
+_SIGNIFICANCE = 0.001
+_PERMUTATIONS = 5000
+_MOST_BLOCKS = 160  # a longer run is averaged in blocks of steps, so that the test's cost does not grow with it
+_LEAST_STEPS = 10
+_CONSTANT = 1e-9  # values whose range is smaller count as equal
 _RECENT = 5  # steps
 
 
@@ -53,29 +56,50 @@ class Verdict:
 
 
 def change(values: np.ndarray) -> tuple[int, int]:
-    """Whether the last third lies above (1) or below (-1) the first values, and how many of those tell most.
+    """Test whether the last third of the values lies above or below the first ones.
 
+    Returns the sign of the change, or 0 if chance can explain it, and how many first values it is measured against.
     If the model has not changed and rows are drawn at random, every order of the steps is as likely as this one. So a
-    permutation test holds for any distribution of rewards, and it pays for the search over the number of first values.
+    permutation test holds for any distribution of rewards. Each permutation may also pick its best number of first
+    values, which corrects for that search.
     """
+    third = len(values) // 3
     if len(values) < _LEAST_STEPS:
-        return 0, max(1, len(values) // 3)
-    size = -(-len(values) // _BLOCKS)
-    count = len(values) // size
-    middle = count // 2 * size  # the steps that fill no block are taken out here, where they tell least
-    blocks = np.delete(values, slice(middle, middle + len(values) % size)).reshape(count, size).mean(1)
-    ranks = (blocks[:, None] > blocks).sum(1) + (blocks[:, None] == blocks).sum(1) / 2
-    # As normal quantiles, so that no outlier decides and a few very low first steps still count.
-    normal = np.array([NormalDist().inv_cdf(rank / count) for rank in ranks])
-    orders = np.vstack([normal, np.random.default_rng(0).permuted(np.tile(normal, (_SHUFFLES, 1)), axis=1)])
-    early, late = np.arange(1, count // 2 + 1), count // 3
-    gaps = orders[:, -late:].mean(1, keepdims=True) - orders[:, : len(early)].cumsum(1) / early
-    scores = gaps / np.sqrt(1 / early + 1 / late)  # [orders, numbers of first blocks]
-    best = int(np.abs(scores[0]).argmax())
-    sign, first = int(np.sign(scores[0, best])), int(early[best]) * size
-    as_large = ((sign * scores).max(1) >= sign * scores[0, best] - 1e-9).mean()
-    agrees = np.sign(values[-(len(values) // 3) :].mean() - values[:first].mean()) == sign
-    return (sign, first) if as_large <= _CHANCE and agrees else (0, len(values) // 3)
+        return 0, max(1, third)
+    block_size = math.ceil(len(values) / _MOST_BLOCKS)
+    scores = _normal_scores(_block_means(values, block_size))
+    permuted = np.random.default_rng(0).permuted(np.tile(scores, (_PERMUTATIONS, 1)), axis=1)
+    statistics = _late_minus_early(np.vstack([scores, permuted]))  # the observed order is row 0
+
+    best = int(np.abs(statistics[0]).argmax())
+    sign = int(np.sign(statistics[0, best]))
+    first_count = (best + 1) * block_size
+    p_value = ((sign * statistics).max(axis=1) >= sign * statistics[0, best] - 1e-9).mean()
+    means_agree = np.sign(values[-third:].mean() - values[:first_count].mean()) == sign  # ranks and means may differ
+    return (sign, first_count) if p_value <= _SIGNIFICANCE and means_agree else (0, third)
+
+
+def _block_means(values: np.ndarray, block_size: int) -> np.ndarray:
+    """The steps that fill no block are taken out in the middle, which the test hardly looks at."""
+    blocks, left_over = divmod(len(values), block_size)
+    middle = blocks // 2 * block_size
+    return np.delete(values, slice(middle, middle + left_over)).reshape(blocks, block_size).mean(axis=1)
+
+
+def _normal_scores(values: np.ndarray) -> np.ndarray:
+    """Ranks as normal quantiles, so that no outlier decides and a few very low first steps still count."""
+    ranks = (values[:, None] > values).sum(axis=1) + (values[:, None] == values).sum(axis=1) / 2
+    return np.array([NormalDist().inv_cdf(rank / len(values)) for rank in ranks])
+
+
+def _late_minus_early(orders: np.ndarray) -> np.ndarray:
+    """[orders, blocks] -> [orders, blocks // 2]: z-scores of the last third against the first 1, 2, ... blocks."""
+    blocks = orders.shape[1]
+    late_count = blocks // 3
+    early_counts = np.arange(1, blocks // 2 + 1)
+    late_mean = orders[:, -late_count:].mean(axis=1, keepdims=True)
+    early_means = orders[:, : blocks // 2].cumsum(axis=1) / early_counts
+    return (late_mean - early_means) / np.sqrt(1 / early_counts + 1 / late_count)
 
 
 def _mean_over(steps: np.ndarray, values: np.ndarray) -> str:
@@ -84,12 +108,14 @@ def _mean_over(steps: np.ndarray, values: np.ndarray) -> str:
 
 
 def _trend(history: History, name: str, title: str, better: int) -> Finding | None:
-    steps, values = history.steps(name), history.values(name)
+    steps = history.steps(name)
+    values = history.values(name)
     if len(values) < 2:
         return None
     sign, first = change(values)
     last = max(1, len(values) // 3)
-    before, after = _mean_over(steps[:first], values[:first]), _mean_over(steps[-last:], values[-last:])
+    before = _mean_over(steps[:first], values[:first])
+    after = _mean_over(steps[-last:], values[-last:])
     doubt = None
     if len(values) < _LEAST_STEPS:
         doubt = f"but it takes {_LEAST_STEPS} values to tell a trend from noise"
@@ -100,19 +126,20 @@ def _trend(history: History, name: str, title: str, better: int) -> Finding | No
 
 def _held_out_reward(history: History) -> Finding | None:
     """The first evaluation against the last. They share their rows, so treating them as independent is cautious."""
-    steps, means, spreads = (
-        history.steps("eval/reward"),
-        history.values("eval/reward"),
-        history.values("eval/reward_std"),
-    )
+    steps = history.steps("eval/reward")
+    means = history.values("eval/reward")
+    spreads = history.values("eval/reward_std")
     scored = history.values("eval/count") - history.values("eval/unscored")
     if min(len(means), len(spreads), len(scored)) < 2:
         return None
-    counts, gain = scored[scored > 0][[0, -1]], means[-1] - means[0]
-    variance = (spreads[0] ** 2 + spreads[-1] ** 2) / 2 + gain**2 / 4  # of both as one, as if nothing had changed
-    clear = abs(gain) > NormalDist().inv_cdf(1 - _CHANCE) * math.sqrt(variance * (1 / counts).sum())
-    before, after = _mean_over(steps[:1], means[:1]), _mean_over(steps[-1:], means[-1:])
-    doubt = None if clear else "which is within the noise for that number of rows"
+    counts = scored[scored > 0][[0, -1]]
+    gain = means[-1] - means[0]
+    pooled_variance = (spreads[0] ** 2 + spreads[-1] ** 2) / 2 + gain**2 / 4  # as if nothing had changed
+    standard_error = math.sqrt(pooled_variance * (1 / counts).sum())
+    is_significant = abs(gain) > NormalDist().inv_cdf(1 - _SIGNIFICANCE) * standard_error
+    before = _mean_over(steps[:1], means[:1])
+    after = _mean_over(steps[-1:], means[-1:])
+    doubt = None if is_significant else "which is within the noise for that number of rows"
     return Finding(f"Held-out reward, on {counts[-1]:.0f} rows,", before, after, gain, 1, doubt)
 
 
@@ -124,8 +151,7 @@ def judge(history: History, settings: Mapping[str, Any]) -> Verdict:
         history = history.since(step)
         notes.append(f"This covers the steps from {step} on, since the code changed there.")
     # A pairwise judge gives a group's samples their share of wins, whose mean is a half whatever the model learns.
-    kinds = ((name, settings.get(key.replace(".name", ".mode"))) for key, name in settings.items() if ".name" in key)
-    pairwise = ("judge", "pairwise") in kinds
+    pairwise = _has_pairwise_judge(settings)
     if pairwise:
         notes.append("A pairwise judge's mean is the same at every step, so it cannot show learning.")
 
@@ -140,8 +166,22 @@ def judge(history: History, settings: Mapping[str, Any]) -> Verdict:
 
     status, headline = _headline({finding.direction for finding in findings}, setback, len(history.values(name)))
     overall = {"learning": 1, "worse": -1}.get(status, 0)
-    flags = [*filter(None, [setback]), *_constant_rewards(history, pairwise), *_other_flags(history, settings)]
-    return Verdict(status, headline, [finding.sentence(overall) for finding in findings] + notes, flags)
+    flags = [
+        setback,
+        *_constant_rewards(history, pairwise),
+        _truncation(history, settings),
+        _entropy_collapse(history),
+        _overfitting(history),
+    ]
+    evidence = [finding.sentence(overall) for finding in findings]
+    return Verdict(status, headline, evidence + notes, [flag for flag in flags if flag])
+
+
+def _has_pairwise_judge(settings: Mapping[str, Any]) -> bool:
+    judges = [
+        key.removesuffix(".name") for key, value in settings.items() if key.endswith(".name") and value == "judge"
+    ]
+    return any(settings.get(f"{entry}.mode") == "pairwise" for entry in judges)
 
 
 def _headline(directions: set[int], setback: str | None, steps: int) -> tuple[str, str]:
@@ -160,45 +200,67 @@ def _headline(directions: set[int], setback: str | None, steps: int) -> tuple[st
 def _setback(history: History, name: str, better: int) -> str | None:
     """The same test backwards in time: the latest steps against those that followed the run's first third."""
     start = len(history.values(name)) // 3
-    steps, values = history.steps(name)[start:], history.values(name)[start:]
-    (sign, last), first = change(values[::-1]), len(values) // 3
+    steps = history.steps(name)[start:]
+    values = history.values(name)[start:]
+    sign, last = change(values[::-1])
+    first = len(values) // 3
     if sign != better:
         return None
-    before, after = _mean_over(steps[:first], values[:first]), _mean_over(steps[-last:], values[-last:])
+    before = _mean_over(steps[:first], values[:first])
+    after = _mean_over(steps[-last:], values[-last:])
     return f"The {name} has lately got worse, from {before} to {after}."
 
 
 def _constant_rewards(history: History, pairwise: bool) -> Iterator[str]:
     means, spreads, tied = (history.values(name)[-_RECENT:] for name in ("reward", "reward_std", "tied_groups"))
-    if len(means) > 1 and np.ptp(means) < 1e-9 and not spreads.any():
-        always = np.ptp(history.values("reward")) < 1e-9
+    if len(means) > 1 and np.ptp(means) < _CONSTANT and not spreads.any():
+        always = np.ptp(history.values("reward")) < _CONSTANT
         advice = "Check the reward function." if always else "These prompts have nothing more to teach."
         yield f"The reward is constant: every sample of the last {len(means)} steps got {means[-1]:.3g}. {advice}"
         return
     if len(tied) == _RECENT and tied.min() == 1:
         yield f"The reward is constant within each group of the last {_RECENT} steps, so no sample is preferred."
     parts = [name for name in history.columns if name.startswith("reward/")]
-    for name in parts[:20] if len(parts) > 1 else ():
-        if (
-            len(values := history.values(name)) >= _RECENT
-            and np.ptp(values) < 1e-9
-            and not (pairwise and abs(values[0] - 0.5) < 1e-9)
-        ):
+    if len(parts) < 2:
+        return
+    for name in parts[:20]:
+        values = history.values(name)
+        if len(values) < _RECENT or np.ptp(values) >= _CONSTANT:
+            continue
+        if not (pairwise and abs(values[0] - 0.5) < _CONSTANT):
             label = name.removeprefix("reward/")[:80]
             yield f"The reward '{label}' is constant: its mean is {values[0]:.3g} at every step."
 
 
-def _other_flags(history: History, settings: Mapping[str, Any]) -> Iterator[str]:
-    truncated, entropy, losses = (history.values(name) for name in ("truncated", "entropy", "eval/loss"))
+def _truncation(history: History, settings: Mapping[str, Any]) -> str | None:
+    recent = history.values("truncated")[-_RECENT:]
     one_token = settings.get("rollout.max_new_tokens") == 1  # such an answer cannot help reaching the limit
-    if len(truncated) and (share := truncated[-_RECENT:].mean()) > 0.5 and not one_token:
-        limits = "rollout.max_new_tokens" + " or rollout.max_turns" * ("turns" in history.columns)
-        yield f"Most answers are truncated: {share:.0%} of the latest were cut off. Consider a larger {limits}."
-    if (span := min(_RECENT, len(entropy) // 2)) > 1 and entropy[-span:].mean() < entropy[:span].mean() / 5:
-        yield (
-            f"Entropy is collapsing, from {entropy[:span].mean():.3g} to {entropy[-span:].mean():.3g}: the model has "
-            "nearly stopped exploring. Unless the task is solved, lower optim.learning_rate or raise algorithm.kl_coef."
-        )
-    if len(losses) > 1 and losses[-1] > 1.1 * (low := losses.min()):
-        step = history.steps("eval/loss")[losses.argmin()]
-        yield f"The model may be overfitting: held-out loss is {losses[-1]:.3g}, and was {low:.3g} at step {step}."
+    if one_token or not len(recent) or recent.mean() <= 0.5:
+        return None
+    limits = "rollout.max_new_tokens or rollout.max_turns" if "turns" in history.columns else "rollout.max_new_tokens"
+    return f"Most answers are truncated: {recent.mean():.0%} of the latest were cut off. Consider a larger {limits}."
+
+
+def _entropy_collapse(history: History) -> str | None:
+    entropy = history.values("entropy")
+    span = min(_RECENT, len(entropy) // 2)
+    if span < 2:
+        return None
+    before = entropy[:span].mean()
+    after = entropy[-span:].mean()
+    if after >= before / 5:
+        return None
+    return (
+        f"Entropy is collapsing, from {before:.3g} to {after:.3g}: the model has nearly stopped exploring. "
+        "Unless the task is solved, lower optim.learning_rate or raise algorithm.kl_coef."
+    )
+
+
+def _overfitting(history: History) -> str | None:
+    losses = history.values("eval/loss")
+    if len(losses) < 2 or losses[-1] <= 1.1 * losses.min():
+        return None
+    step = history.steps("eval/loss")[losses.argmin()]
+    return (
+        f"The model may be overfitting: held-out loss is {losses[-1]:.3g}, and was {losses.min():.3g} at step {step}."
+    )
