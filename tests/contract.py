@@ -21,7 +21,7 @@ from lightrft_like.config import ModelConfig, OptimConfig, RolloutConfig, Strate
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Prompt
 from lightrft_like.distributed import join
-from lightrft_like.engines import audit, external
+from lightrft_like.engines import external, weight_sync_check
 from lightrft_like.engines.base import Request
 from lightrft_like.engines.factory import make_engine
 from lightrft_like.errors import TrainingError
@@ -66,16 +66,16 @@ class Bench:
         seeds = [(seed, member) for member in range(samples)]
         with self.engine.awake(self.actor):
             groups = self.engine.generate([Request(p, seeds, temperature) for p in prompts or self.prompts])
-        self.spoil()
+        self.drop_weights()
         return groups
 
-    def spoil(self):
+    def drop_weights(self):
         """On a GPU, sleep itself drops the weights."""
         if self.name == "vllm" and not self.on_gpu:
-            self.engine.llm.apply_model(audit.spoil)
+            self.engine.llm.apply_model(weight_sync_check.fill_with_nan)
         elif self.name == "sglang" and not self.on_gpu:
-            self.engine._call("begin_update", True)
-            self.engine._call("end_update", False)
+            self.engine._call_host("begin_update", True)
+            self.engine._call_host("end_update", False)
 
     @torch.no_grad()
     def expected(self, prompt, ids, temperature=TEMPERATURE):
@@ -246,7 +246,7 @@ def prompt_ids_that_differ_from_the_trainers_stop_the_run(bench):
 def a_weight_that_is_not_sent_stops_the_run(bench):
     """Last, since it leaves the engine broken. The key projection is a third of one of the engine's parameters."""
     if bench.name != "native":
-        stream, bench.engine._audited = external.stream_weights, False
+        stream, bench.engine._weight_sync_checked = external.stream_weights, False
         external.stream_weights = lambda model: (
             item for item in stream(model) if "1.self_attn.k_proj.w" not in item[0]
         )

@@ -243,7 +243,7 @@ def test_a_gap_beyond_rounding_stops_the_run_with_its_likely_causes(llama, tmp_p
 def test_auto_says_which_engine_and_why(llama, monkeypatch, device, installed, known, settings, expected, reason):
     monkeypatch.setattr(choice, "find_spec", lambda name: name == installed or None)
     for engine in (choice.VllmEngine, choice.SglangEngine):
-        monkeypatch.setattr(engine, "has", staticmethod(lambda _: known))
+        monkeypatch.setattr(engine, "has_architecture", staticmethod(lambda _: known))
     name, why = choice.choose_engine(RolloutConfig(**settings), Pretrained(ModelConfig(path=llama)), device, False)
     assert name == expected and reason in why
 
@@ -253,7 +253,8 @@ def test_auto_says_which_engine_and_why(llama, monkeypatch, device, installed, k
 def test_each_engine_is_asked_which_architectures_it_has(engine):
     require(engine.removesuffix("Engine").lower())
     code = (
-        f"from lightrft_like.engines.factory import {engine} as e; assert e.has('LlamaForCausalLM') > e.has('Nothing')"
+        f"from lightrft_like.engines.factory import {engine} as e; "
+        "assert e.has_architecture('LlamaForCausalLM') > e.has_architecture('Nothing')"
     )
     subprocess.run([sys.executable, "-c", code], env=launch.with_engines(), check=True)
 

@@ -1,8 +1,9 @@
 """The rollout section: the engine, how tokens are drawn, and episodes of several turns."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -13,20 +14,30 @@ from pydantic import (
 )
 
 from lightrft_like.config.base import EngineName, Section, listed
+from lightrft_like.config.importing import is_import_path
 from lightrft_like.config.secrets import Options
+from lightrft_like.errors import suggestion
+
+
+def _check_engine_name(name: str) -> str:
+    built_in = get_args(EngineName)
+    if name not in built_in and not is_import_path(name):
+        raise ValueError(f"expected {', '.join(built_in)} or file.py:Class, not '{name}'.{suggestion(name, built_in)}")
+    return name
 
 
 class RolloutConfig(Section):
-    engine: EngineName = "auto"
-    """The sampler. `auto` is vLLM or SGLang on a GPU, if one is installed and has the model, and else `native`."""
+    engine: Annotated[str, AfterValidator(_check_engine_name)] = "auto"
+    """The inference engine: `auto`, `native`, `vllm`, `sglang`, or your own as file.py:Class.
+    `auto` is vLLM or SGLang on a GPU, if one is installed and has the model, and else `native`."""
     tensor_parallel: PositiveInt = 1
     """For vLLM and SGLang: this many ranks of a node share one copy of the model."""
     engine_options: Options = {}
-    """Arguments of vLLM's or SGLang's own, such as {quantization: fp8}."""
+    """Keyword arguments for vLLM, SGLang or your own engine, such as {quantization: fp8}."""
     memory_fraction: float | None = Field(default=None, gt=0, lt=1)
     """Share of a GPU that the engine takes while it samples. Default: 0.8 of what is free (`native`: half)."""
     prompts_per_step: PositiveInt = 4
-    """Over all ranks."""
+    """Prompts in each step, counted over all ranks."""
     group_size: PositiveInt = 8
     """Samples per prompt."""
     max_new_tokens: PositiveInt = 128  # a command that samples takes its default from config/defaults.py
@@ -40,11 +51,11 @@ class RolloutConfig(Section):
     first_token_temperature: PositiveFloat | None = None
     """FIRE: draw each response's first token at this temperature, such as 10."""
     first_token_top_k: int = Field(default=16, ge=2)
-    """FIRE: among this many of the likeliest tokens."""
+    """FIRE: draw it from this many of the likeliest tokens."""
     stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(listed)] = ()
     """Strings that end a response. They stay part of it."""
     eval_temperature: NonNegativeFloat = 0.0
-    """For evaluation; 0 is greedy."""
+    """The temperature in evaluation; 0 is greedy."""
     sync_every: PositiveInt = 1
     """The engine gets new weights once in this many steps, and samples for all of them at once."""
     prompt_choice: Literal["all", "pass_rate"] = "all"
@@ -62,7 +73,7 @@ class RolloutConfig(Section):
     timeout_seconds: PositiveFloat = 60
     """Limit on one call of a tool or an environment."""
     cache_gb: PositiveFloat | None = None
-    """Memory for keys and values per rank. Default: 2 on a CPU; on a GPU it follows from `memory_fraction`."""
+    """Size of the KV cache per rank. Default: 2 on a CPU; on a GPU it follows from `memory_fraction`."""
     max_logprob_gap: PositiveFloat | None = None
     """Stop if `logprob_gap` exceeds this. Default: 0.02 in fp32, 0.2 in bf16."""
 
@@ -71,7 +82,7 @@ class RolloutConfig(Section):
         if self.engine == "native":
             self.refuse_unused(["tensor_parallel"], "with the engine 'native'")
         if self.engine in ("auto", "native"):
-            self.refuse_unused(["engine_options"], "unless the engine is named: vllm or sglang")
+            self.refuse_unused(["engine_options"], "unless the engine is named: vllm, sglang or file.py:Class")
         if self.cache_gb:
             self.refuse_unused(["memory_fraction"], "beside cache_gb")
         if self.first_token_temperature is None:
@@ -84,6 +95,7 @@ class RolloutConfig(Section):
 
     @property
     def truncates(self) -> bool:
+        """Whether top-k or top-p cuts off part of the distribution."""
         return bool(self.top_k) or self.top_p < 1
 
     @property

@@ -49,7 +49,7 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def team(self, size: int) -> "World":
+    def subgroup(self, size: int) -> "World":
         """This rank and its neighbours, as a world of their own."""
         group = dist.new_subgroups(size, backend="gloo")[0] if size > 1 else None
         return World(self.rank % size, size, self.device, self.stop, group)

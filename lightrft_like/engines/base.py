@@ -1,4 +1,4 @@
-"""The seam between the experience maker and a sampler."""
+"""What the trainer asks of an inference engine."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,58 +9,86 @@ from lightrft_like.data.types import Prompt, Rollout
 from lightrft_like.strategies import Runner
 
 Seed = tuple[int, ...]
-CPU_CACHE_GB = 2
+CPU_CACHE_GB = 2  # the default size of the KV cache on a CPU
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
+    """Asks for a group of samples from one prompt."""
+
     prompt: Prompt
-    seeds: Sequence[Seed]  # one sample each, which depends on nothing else: not the rank, not the batch
-    temperature: float  # 0 is greedy
-    begun: Sequence[int] = ()  # tokens that follow the prompt already; requests with one prompt still share that
-    limit: int | None = None  # on new tokens, if it is below rollout.max_new_tokens
-    hot_start: bool = False  # the first token is drawn as FIRE does, and its log-prob is of that draw
-    trains: bool = False  # an update on these samples follows, which may reuse the prefill
+    seeds: Sequence[Seed]
+    """One for each sample. A sample depends on its seed alone, and not on the rank or the batch."""
+    temperature: float
+    """0 is greedy."""
+    begun: Sequence[int] = ()
+    """Tokens that already follow the prompt, such as an episode's earlier turns.
+
+    They are kept apart from it, so that requests with the same prompt can share its KV cache.
+    """
+    limit: int | None = None
+    """The most new tokens, if that is below `rollout.max_new_tokens`."""
+    hot_start: bool = False
+    """FIRE: draw the first token at `rollout.first_token_temperature`, and report the log-prob of that draw."""
+    trains: bool = False
+    """An update on these samples follows, and may reuse the prompt's prefill."""
 
     @property
     def length(self) -> int:
+        """The tokens before the first new one."""
         return len(self.prompt.ids) + len(self.begun)
 
 
 class Engine(ABC):
-    interruptible = True  # it samples without other ranks or processes, so it can be dropped at any moment
-    logprob_gap_causes = (  # when its log-probs differ from the trainer's
+    """Each rank has one. The trainer calls `start` once and `close` at the end, and in between, for each rollout::
+
+        with engine.awake(actor):  # weight sync
+            engine.submit(requests)
+            while (finished := engine.collect()) is not None:
+                ...
+
+    To wrap a sampler of your own, `SimpleEngine` is the shorter way.
+    """
+
+    name: str
+    """How the log and error messages call it."""
+    interruptible = True
+    """It samples without other ranks or processes, so a signal may interrupt it at any line."""
+    logprob_gap_causes = (
         "- shared-prompt attention is wrong for this model at this length: try model.attention plain\n"
         "- rounding, in a model with very large activations: try model.precision fp32"
     )
+    """Shown when its log-probs differ from the trainer's."""
 
     alone = property(lambda self: self.interruptible)  # ALIAS
     suspects = property(lambda self: self.logprob_gap_causes)  # ALIAS
 
     def start(self) -> None:  # noqa: B027 - optional
-        """Called when the trainer's models are in place, so that it can size itself by what is left."""
+        """Called once the trainer's models are loaded, so that the engine can size itself by the memory left."""
 
     def close(self) -> None:  # noqa: B027 - optional
-        """End any processes, and free the memory for good."""
+        """Ends the engine's processes, and frees its memory for good."""
 
     @abstractmethod
     def awake(self, model: Runner) -> AbstractContextManager[None]:
-        """Take the model's current weights, and give the memory back afterwards. All ranks enter together."""
+        """On entry, takes the model's current weights. On exit, frees memory for training. All ranks enter together."""
 
     @abstractmethod
-    def submit(self, requests: Sequence[Request]) -> None: ...
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Queues requests. It may be called again while earlier ones are unfinished."""
 
     @abstractmethod
     def collect(self, expecting: bool = False) -> dict[Request, list[Rollout]] | None:
-        """Work for a while, and return the requests that now have all their samples.
+        """Samples for a while, and returns the requests that now have all their samples, or None when all is done.
 
-        Call it until it returns None, even with nothing open: other ranks may need this one. `expecting` says that
-        more may be submitted, which makes it return soon, and never with None.
+        A rank calls it until it returns None, even without requests of its own, since other ranks may share its
+        engine. `expecting` says that more requests may come. The call then returns soon, and never returns None.
         """
 
     def generate(self, requests: Sequence[Request]) -> list[list[Rollout]]:
+        """Submits the requests and waits for the samples of each."""
         self.submit(requests)
-        done: dict[Request, list[Rollout]] = {}
+        rollouts: dict[Request, list[Rollout]] = {}
         while (finished := self.collect()) is not None:
-            done |= finished
-        return [done[request] for request in requests]
+            rollouts |= finished
+        return [rollouts[request] for request in requests]

@@ -1,4 +1,8 @@
-"""What vLLM and SGLang have in common: the cycle of waking and sleeping, and teams of ranks that share an engine."""
+"""What vLLM and SGLang have in common: waking, weight sync and sleeping, and ranks that share a tensor-parallel engine.
+
+Each rank of a tensor-parallel group has prompts of its own. In `collect` the ranks pool their requests, the engine runs
+them all, and each rank keeps the outputs that it asked for.
+"""
 
 import itertools
 import tempfile
@@ -6,7 +10,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -19,14 +23,16 @@ from lightrft_like.data.types import Prompt, Rollout
 from lightrft_like.distributed.stopping import Abandoned
 from lightrft_like.engines.base import CPU_CACHE_GB, Engine, Request
 from lightrft_like.engines.sampling import Sample, Sampler
-from lightrft_like.engines.weight_sync import Named, stream_weights
+from lightrft_like.engines.weight_sync import NamedTensor, stream_weights
 from lightrft_like.errors import TrainingError, UserError
 from lightrft_like.strategies import Runner, Strategy
 from lightrft_like.strategies.placement import memory_of
 
-_FREE_SHARE = 0.8  # the rest is for the layer being streamed, and for the engine's own passes
-# Sent through os.environ, since both engines read it: they would look up the host's public address, and report use.
-QUIET = {
+MemoryTag = Literal["weights", "kv_cache"]
+# The engine's default share of the free memory. The rest is for the layer being synced, and for its activations.
+_SHARE_OF_FREE_MEMORY = 0.8
+# Without these environment variables, the engines would look up the host's public address and report their usage.
+OFFLINE_ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "SGLANG_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -35,28 +41,27 @@ QUIET = {
 
 
 @dataclass(frozen=True)
-class Draw:
-    """One sample, as an engine is asked for it."""
+class EngineRequest:
+    """One sequence, as vLLM or SGLang is asked for it."""
 
-    key: str  # starts with the team rank that wants it
+    request_id: str  # unique within the tensor-parallel group
     prompt: Prompt
     seed: int
     temperature: float
     max_new_tokens: int
-    alternatives: int = 0  # how many of the likeliest first tokens to report
+    num_top_logprobs: int = 0  # for FIRE: how many of the likeliest first tokens to report
 
 
 @dataclass(frozen=True)
-class Drawn:
-    key: str
+class EngineOutput:
+    request_id: str
     prompt_ids: list[int]  # as the engine's own processor expanded them
     ids: list[int]
     logprobs: list[float]
-    alternatives: dict[int, float]  # their log-probs, if they were asked for
+    top_logprobs: dict[int, float]  # of the likeliest first tokens, if they were asked for
 
 
 class ExternalEngine(Engine):
-    name: str
     interruptible = False
     logprob_gap_causes = (
         "- the engine computes this architecture differently from transformers: compare with rollout.engine native\n"
@@ -65,147 +70,205 @@ class ExternalEngine(Engine):
         "- a fault in one of its attention kernels: choose another in rollout.engine_options"
     )
 
-    def __init__(self, config: RolloutConfig, pretrained: Pretrained, strategy: Strategy, limit: int | None) -> None:
-        """`limit` is on a prompt's tokens."""
-        self.config, self.pretrained, self.dtype, self.world = config, pretrained, strategy.dtype, strategy.world
-        if limit is None:
+    def __init__(
+        self, config: RolloutConfig, pretrained: Pretrained, strategy: Strategy, max_prompt_tokens: int | None
+    ) -> None:
+        if max_prompt_tokens is None:
             raise UserError(f"data.max_prompt_tokens: {self.name} needs it, since this model has no context length")
-        self.length = limit + config.max_new_tokens
-        self.team = self.world.team(config.tensor_parallel)
+        self.config = config
+        self.pretrained = pretrained
+        self.dtype = strategy.dtype
+        self.world = strategy.world
+        self.max_model_len = max_prompt_tokens + config.max_new_tokens
+        self.tp_group = self.world.subgroup(config.tensor_parallel)
         self.sampler = Sampler(config, pretrained)
+        # Many models have more output rows than the tokenizer has tokens. Those ids must never be sampled.
         self.unused_ids = list(range(pretrained.vocabulary, pretrained.config.get_text_config().vocab_size))
         self._folder = tempfile.TemporaryDirectory(prefix="lightrft-")
-        self._numbers, self._audited = itertools.count(), False
-        self._unsent: list[Draw] = []
-        self._wanted: dict[str, tuple[Draw, list[Sample]]] = {}
+        self._weight_sync_checked = False
+        self._request_numbers = itertools.count()
+        self._unsent: list[EngineRequest] = []
+        # This rank's unanswered requests by id, each with the samples that its output goes to.
+        self._in_flight: dict[str, tuple[EngineRequest, list[Sample]]] = {}
         self._samples: dict[Request, list[Sample]] = {}
 
+    @classmethod
+    def limitation(cls, config: RolloutConfig, pretrained: Pretrained) -> str | None:
+        """Why the engine cannot serve this model with these settings, or None if it can."""
+        if pretrained.seq2seq:
+            return f"{cls.name} does not sample from an encoder-decoder model"
+        return None
+
     def start(self) -> None:
-        """The engine gets a folder without weights, and with the processor as the trainer has set it up."""
+        """The engine starts from a folder without weights, which has the processor as the trainer has set it up."""
         self.pretrained.whole_config.save_pretrained(self._folder.name)
         self.pretrained.processor.save_pretrained(self._folder.name)
-        self._make_room()
-        free, total = memory_of(self.world.device)
-        self._start(
-            self._folder.name, self.config.memory_fraction or min(self.world.gather(_FREE_SHARE * free / total))
-        )
+        self._release_cached_memory()
+        memory_fraction = self.config.memory_fraction
+        if memory_fraction is None:
+            free, total = memory_of(self.world.device)
+            memory_fraction = min(self.world.gather(_SHARE_OF_FREE_MEMORY * free / total))
+        self._start(self._folder.name, memory_fraction)
         self._sleep()
 
     def close(self) -> None:
         self._folder.cleanup()
 
-    def _options(self, fixed: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-        for key in sorted(fixed.keys() & self.config.engine_options.keys()):
+    def _merge_options(self, fixed: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+        """The user's `engine_options` may override `defaults`, but nothing in `fixed`."""
+        clashes = fixed.keys() & self.config.engine_options.keys()
+        if clashes:
+            key = min(clashes)
             raise UserError(f"rollout.engine_options.{key}: the trainer sets this itself, to {fixed[key]!r:.60}")
         return defaults | revealed(self.config.engine_options, "rollout.engine_options") | fixed
 
-    def _cache_bytes(self) -> int | None:
-        size = self.config.cache_gb or (CPU_CACHE_GB if self.world.device.type == "cpu" else None)
-        return int(size * 2**30) if size else None
+    def _kv_cache_bytes(self) -> int | None:
+        """None lets the engine size its KV cache by its share of the GPU."""
+        if self.config.cache_gb:
+            return int(self.config.cache_gb * 2**30)
+        return CPU_CACHE_GB * 2**30 if self.world.device.type == "cpu" else None
 
-    def _make_room(self) -> None:
+    def _release_cached_memory(self) -> None:
+        """The engine has an allocator of its own, which cannot use the memory that torch keeps for reuse."""
         if self.world.device.type == "cuda":
-            torch.cuda.empty_cache()  # what torch keeps for reuse is lost to the engine's allocator
-        self.team.gather(None)
+            torch.cuda.empty_cache()
+        self.tp_group.gather(None)  # a barrier, since the engine allocates on all of the group's devices at once
 
     @contextmanager
     def awake(self, model: Runner) -> Iterator[None]:
-        """After an error the engine stays as it is: the job is ending, and the engine may be beyond answering."""
-        self._make_room()
+        """After an error the engine is not put to sleep: the job is ending, and the engine may no longer answer."""
+        self._release_cached_memory()
         self._wake("weights")
-        if missed := self.world.concatenate(self._load(stream_weights(model), audit=not self._audited)):
-            raise TrainingError(
-                f"{len(set(missed))} of {self.name}'s parameters, such as {missed[0]}, got no value (or NaN) from "
-                "the trainer's weights; use rollout.engine native for this model"
-            )
-        self._audited = True
-        self._make_room()
+        self._sync_weights(model)
+        self._release_cached_memory()
         self._wake("kv_cache")
         yield
         self._sleep()
 
+    def _sync_weights(self, model: Runner) -> None:
+        """The first sync also checks that it reaches every one of the engine's parameters."""
+        missed_here = self._load_weights(stream_weights(model), check=not self._weight_sync_checked)
+        missed = self.world.concatenate(missed_here)
+        if missed:
+            raise TrainingError(
+                f"{len(set(missed))} of {self.name}'s parameters, such as {missed[0]}, got no value (or NaN) from "
+                "the trainer's weights; use rollout.engine native for this model"
+            )
+        self._weight_sync_checked = True
+
     def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            self._samples[request] = samples = [Sample(request, member) for member in range(len(request.seeds))]
-            prompt = self._portable(extended(request.prompt, list(request.begun)))
-            if request.hot_start:  # the engine names the likeliest first tokens, and each sample draws its own
-                self._ask(samples, prompt, 1.0, 1, self.config.first_token_top_k)
-            for sample in () if request.hot_start else samples:
-                self._ask([sample], prompt, request.temperature, self.sampler.longest(request.limit))
+            samples = [Sample(request, member) for member in range(len(request.seeds))]
+            self._samples[request] = samples
+            prompt = self._prompt_to_send(extended(request.prompt, list(request.begun)))
+            if request.hot_start:
+                # FIRE takes two rounds. This one only asks for the likeliest first tokens, once for the whole group.
+                top_k = self.config.first_token_top_k
+                self._enqueue(samples, prompt, temperature=1.0, max_new_tokens=1, num_top_logprobs=top_k)
+            else:
+                for sample in samples:
+                    self._enqueue([sample], prompt, request.temperature, self.sampler.longest(request.limit))
 
-    def _ask(self, samples: list[Sample], prompt: Prompt, temperature: float, limit: int, top: int = 0) -> None:
-        seed = int(samples[0].random.integers(2**62))
-        self._unsent.append(
-            draw := Draw(f"{self.team.rank}-{next(self._numbers)}", prompt, seed, temperature, limit, top)
-        )
-        self._wanted[draw.key] = draw, samples
+    def _enqueue(
+        self, samples: list[Sample], prompt: Prompt, temperature: float, max_new_tokens: int, num_top_logprobs: int = 0
+    ) -> None:
+        request_id = f"{self.tp_group.rank}-{next(self._request_numbers)}"
+        seed = samples[0].integer_seed()
+        request = EngineRequest(request_id, prompt, seed, temperature, max_new_tokens, num_top_logprobs)
+        self._unsent.append(request)
+        self._in_flight[request_id] = request, samples
 
-    def _portable(self, prompt: Prompt) -> Prompt:
-        """What the team's other ranks need of a prompt."""
+    def _prompt_to_send(self, prompt: Prompt) -> Prompt:
+        """Without the processor's tensors: the engine computes its own, and prompts are pickled for the group."""
         return replace(prompt, media={}, tower_outputs={})
 
     def collect(self, expecting: bool = False) -> dict[Request, list[Rollout]] | None:
-        own, self._unsent = (self._unsent, bool(self._wanted), expecting, self.world.stop.signal), []
-        draws, busy, expected, signals = zip(*self.team.gather(own), strict=True)
+        status = (self._unsent, bool(self._in_flight), expecting, self.world.stop.signal)
+        self._unsent = []
+        # Each of these has one entry per rank, so all ranks of the group take the same branch below.
+        new_requests, is_busy, is_expecting, signals = zip(*self.tp_group.gather(status), strict=True)
         if any(signals):
             raise Abandoned
-        if not any(busy):
-            return {} if any(expected) else None
+        if not any(is_busy):
+            return {} if any(is_expecting) else None
+
         finished = {}
-        for drawn in self._work([draw for part in draws for draw in part]):
-            if drawn.key in self._wanted:
-                draw, samples = self._wanted.pop(drawn.key)
-                self._check(draw, drawn)
-                for sample in samples:
-                    self._extend(sample, draw, drawn)
-                request = samples[0].request
-                if all(sample.finish_reason for sample in self._samples[request]):
-                    finished[request] = [sample.rollout() for sample in self._samples.pop(request)]
+        for output in self._step([request for of_rank in new_requests for request in of_rank]):
+            if output.request_id not in self._in_flight:
+                continue  # another rank asked for it
+            request = self._take_output(output)
+            if all(sample.finish_reason for sample in self._samples[request]):
+                finished[request] = [sample.rollout() for sample in self._samples.pop(request)]
         return finished
 
-    def _extend(self, sample: Sample, draw: Draw, drawn: Drawn) -> None:
-        request, sampler = sample.request, self.sampler
-        if draw.alternatives:
-            likeliest = sorted(drawn.alternatives.items(), key=lambda item: -item[1])[: draw.alternatives]
-            token, logprob = sampler.draw_hot(dict(likeliest), sample.random)
-            sample.ids, sample.logprobs = [token], [logprob]
-            sample.finish_reason = sampler.finish_reason(sample.ids, request.limit)
-            if not sample.finish_reason:
-                limit = self.sampler.longest(request.limit)
-                self._ask([sample], extended(draw.prompt, [token]), request.temperature, limit - 1)
-            return
-        ids, logprobs = sample.ids + drawn.ids, sample.logprobs + drawn.logprobs
-        # The engine cannot see a stop string that begins in a token which it got as part of the prompt.
-        early = (n for n in range(1, min(len(ids), sampler.tail + 1)) if sampler.finish_reason(ids[:n], request.limit))
-        end = next(early, len(ids))
-        sample.ids, sample.logprobs = ids[:end], logprobs[:end]
-        sample.finish_reason = sampler.finish_reason(sample.ids, request.limit) or "length"
+    def _take_output(self, output: EngineOutput) -> Request:
+        """Gives an output to its samples, and returns the request that they belong to."""
+        sent, samples = self._in_flight.pop(output.request_id)
+        self._check_output(sent, output)
+        for sample in samples:
+            if sent.num_top_logprobs:
+                self._draw_first_token(sample, sent, output)
+            else:
+                self._finish_sample(sample, output)
+        return samples[0].request
 
-    def _check(self, draw: Draw, drawn: Drawn) -> None:
-        ours, theirs = draw.prompt.ids, drawn.prompt_ids
-        if ours != theirs:
-            place = next(i for i, pair in enumerate(itertools.zip_longest(ours, theirs)) if pair[0] != pair[1])
+    def _draw_first_token(self, sample: Sample, sent: EngineRequest, output: EngineOutput) -> None:
+        """FIRE's second round: each sample draws its own first token, and the engine continues from there."""
+        request = sample.request
+        by_likelihood = sorted(output.top_logprobs.items(), key=lambda item: -item[1])
+        token, logprob = self.sampler.draw_fire_token(dict(by_likelihood[: sent.num_top_logprobs]), sample.random)
+        self.sampler.append([sample], [token], [logprob])
+        if not sample.finish_reason:
+            self._enqueue([sample], extended(sent.prompt, [token]), request.temperature, self.sampler.room(sample))
+
+    def _finish_sample(self, sample: Sample, output: EngineOutput) -> None:
+        limit = sample.request.limit
+        ids = sample.ids + output.ids
+        logprobs = sample.logprobs + output.logprobs
+        # The engine misses a stop string that begins in FIRE's first token, which it got as part of the prompt.
+        end = len(ids)
+        for length in range(1, min(len(ids), self.sampler.stop_string_window + 1)):
+            if self.sampler.finish_reason(ids[:length], limit):
+                end = length
+                break
+        sample.ids = ids[:end]
+        sample.logprobs = logprobs[:end]
+        sample.finish_reason = self.sampler.finish_reason(sample.ids, limit) or "length"
+
+    def _check_output(self, sent: EngineRequest, output: EngineOutput) -> None:
+        trainer_ids, engine_ids = sent.prompt.ids, output.prompt_ids
+        if trainer_ids != engine_ids:
+            pairs = enumerate(itertools.zip_longest(trainer_ids, engine_ids))
+            position = next(index for index, (ours, theirs) in pairs if ours != theirs)
             raise TrainingError(
-                f"{self.name} made {len(theirs)} tokens of a prompt that has {len(ours)} for the trainer, and they "
-                f"differ from token {place} on; use rollout.engine native. The prompt: {draw.prompt.text!r:.200}"
+                f"{self.name} made {len(engine_ids)} tokens of a prompt that has {len(trainer_ids)} for the trainer, "
+                f"and they differ from token {position} on; use rollout.engine native. "
+                f"The prompt: {sent.prompt.text!r:.200}"
             )
-        if not np.isfinite(drawn.logprobs).all():
+        if not np.isfinite(output.logprobs).all():
             raise TrainingError(f"{self.name}'s log-probs are not finite; if the model diverged, lower its rate")
 
+    @staticmethod
     @abstractmethod
-    def _start(self, folder: str, fraction: float) -> None:
-        """`fraction` is of the device's whole memory."""
+    def has_architecture(architecture: str) -> bool:
+        """Whether the installed library implements a model class, such as LlamaForCausalLM."""
 
     @abstractmethod
-    def _wake(self, part: str) -> None: ...
+    def _start(self, folder: str, memory_fraction: float) -> None:
+        """Starts the engine with dummy weights. `memory_fraction` is a share of the device's total memory."""
 
     @abstractmethod
-    def _load(self, weights: Iterator[Named], audit: bool) -> list[str]:
-        """Also empties every cache. With `audit`, returns the engine's parameters that the weights did not fill."""
+    def _wake(self, tag: MemoryTag) -> None:
+        """Allocates the engine's weights or its KV cache again."""
 
     @abstractmethod
-    def _sleep(self) -> None: ...
+    def _load_weights(self, weights: Iterator[NamedTensor], check: bool) -> list[str]:
+        """Also leaves the prefix and encoder caches empty. With `check`, returns the parameters that got no value."""
 
     @abstractmethod
-    def _work(self, draws: list[Draw]) -> list[Drawn]:
-        """Add the whole team's new draws, run briefly, and return the whole team's finished ones."""
+    def _sleep(self) -> None:
+        """Frees the engine's weights and its KV cache."""
+
+    @abstractmethod
+    def _step(self, requests: list[EngineRequest]) -> list[EngineOutput]:
+        """Adds the whole group's new requests, runs briefly, and returns the whole group's finished outputs."""

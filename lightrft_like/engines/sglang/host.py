@@ -1,4 +1,4 @@
-"""The process that owns an SGLang engine, and takes orders from one rank through a pipe.
+"""The process that owns an SGLang engine, and runs the calls that one rank sends through a pipe.
 
 The rank cannot own it itself: SGLang kills its owner when a scheduler crashes, kills all its owner's children when it
 shuts down, runs its owner's main script again, and replaces some of transformers' classes.
@@ -15,98 +15,104 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from lightrft_like.engines import audit as auditing
+from lightrft_like.engines import weight_sync_check
+from lightrft_like.engines.sglang import internals
 
-_SPOIL, _REPORT = (f"lightrft_like.engines.sglang.host.{name}" for name in ("spoil", "report"))
-_WAIT_SECONDS = 0.05
-
-
-def spoil(model: Any, _: Any) -> None:
-    """This and `report` run in the schedulers, as weight loaders."""
-    auditing.spoil(model)
+# A custom weight loader is the only way to run code on the model in SGLang's scheduler processes.
+_FILL_WITH_NAN = "lightrft_like.engines.sglang.host.fill_with_nan"
+_REPORT_NAN = "lightrft_like.engines.sglang.host.report_nan"
+_SAMPLE_SECONDS = 0.05  # how long `sample` runs before the rank can add requests or notice a signal
 
 
-def report(model: Any, _: Any) -> None:
-    """A loader has no way to answer, so it leaves a file."""
-    Path(os.environ["TMPDIR"], f"{os.getpid()}.missed").write_text("\n".join(auditing.still_spoilt(model)))
+def fill_with_nan(model: Any, _weights: Any) -> None:
+    weight_sync_check.fill_with_nan(model)
+
+
+def report_nan(model: Any, _weights: Any) -> None:
+    """A weight loader cannot return anything, so this leaves a file for `Host.end_update`."""
+    names = weight_sync_check.parameters_with_nan(model)
+    Path(os.environ["TMPDIR"], f"{os.getpid()}.missed").write_text("\n".join(names))
 
 
 class Host:
+    """The methods that `SglangEngine` calls."""
+
     def start(self, options: dict[str, Any], authkey: bytes, folder: str) -> None:
         from sglang.srt.entrypoints.engine import Engine
-        from sglang.srt.managers import io_struct
 
-        current_process().authkey = authkey  # the schedulers need it to take the rank's tensors on a CPU
-        self.engine = Engine(**options, custom_weight_loader=[_SPOIL, _REPORT])
-        self.manager, self.inputs, self.folder = self.engine.tokenizer_manager, io_struct, Path(folder)
+        current_process().authkey = authkey  # on a CPU, the schedulers need it to open the rank's shared tensors
+        self.engine = Engine(**options, custom_weight_loader=[_FILL_WITH_NAN, _REPORT_NAN])
+        self.folder = Path(folder)
         self.running: set[asyncio.Task[Any]] = set()
 
-    def wake(self, part: str) -> None:
-        _checked(self.engine.resume_memory_occupation(["weights"] if part == "weights" else None))
+    def wake(self, tag: str) -> None:
+        tags = ["weights"] if tag == "weights" else None  # None is all the rest: the KV cache and CUDA graphs
+        _raise_if_failed(self.engine.resume_memory_occupation(tags))
 
     def sleep(self) -> None:
-        self._flush()  # this waits for the last request, which may still count as running
-        _checked(self.engine.release_memory_occupation())
+        _raise_if_failed(internals.flush_cache_when_idle(self.engine))
+        _raise_if_failed(self.engine.release_memory_occupation())
 
-    def begin_update(self, audit: bool) -> None:
-        _checked(self.engine.begin_weight_update())
-        if audit:
-            _checked(self.engine.update_weights_from_tensor([], _SPOIL, flush_cache=False))
+    def begin_update(self, check: bool) -> None:
+        _raise_if_failed(self.engine.begin_weight_update())
+        if check:
+            self._run_weight_loader(_FILL_WITH_NAN)
 
     def load_weights(self, payloads: list[bytes]) -> None:
-        update = self.inputs.UpdateWeightsFromTensorReqInput(serialized_named_tensors=payloads, flush_cache=False)
-        _checked(self.engine.loop.run_until_complete(self.manager.update_weights_from_tensor(update, None)))
+        _raise_if_failed(internals.update_weights(self.engine, payloads))
 
-    def end_update(self, audit: bool) -> list[str]:
-        """The prefix and encoder caches were emptied when the engine went to sleep."""
-        if audit:
-            _checked(self.engine.update_weights_from_tensor([], _REPORT, flush_cache=False))
-        _checked(self.engine.end_weight_update())
-        return [name for path in self.folder.glob("*.missed") for name in path.read_text().split()] if audit else []
+    def end_update(self, check: bool) -> list[str]:
+        """With `check`, returns the parameters that got no value. The caches were emptied in `sleep`."""
+        missed = []
+        if check:
+            self._run_weight_loader(_REPORT_NAN)
+            missed = [name for path in self.folder.glob("*.missed") for name in path.read_text().split()]
+        _raise_if_failed(self.engine.end_weight_update())
+        return missed
+
+    def _run_weight_loader(self, name: str) -> None:
+        _raise_if_failed(self.engine.update_weights_from_tensor([], name, flush_cache=False))
 
     def sample(self, requests: list[dict[str, Any]]) -> list[tuple[Any, ...]]:
-        loop = self.engine.loop
+        """Adds requests, runs briefly, and returns the fields of an `EngineOutput` for each finished request."""
+        loop = internals.event_loop(self.engine)
         self.running |= {loop.create_task(self._generate(request)) for request in requests}
-        waiting = asyncio.wait(self.running, timeout=_WAIT_SECONDS)
-        done, self.running = loop.run_until_complete(waiting)
+        done, self.running = loop.run_until_complete(asyncio.wait(self.running, timeout=_SAMPLE_SECONDS))
         return [task.result() for task in done]
 
     async def _generate(self, request: dict[str, Any]) -> tuple[Any, ...]:
-        wanted = self.inputs.GenerateReqInput(**request, return_logprob=True, return_prompt_token_ids=True)
-        output = await anext(self.manager.generate_request(wanted, None))
-        facts = output["meta_info"]
-        if facts["finish_reason"]["type"] not in ("stop", "length"):
-            raise RuntimeError(f"it ended a sample with {facts['finish_reason']}")
-        logprobs, ids, _ = zip(*facts["output_token_logprobs"], strict=True)
-        likeliest = facts["output_top_logprobs"][0] if request["top_logprobs_num"] else ()
-        alternatives = {token: logprob for logprob, token, _ in likeliest}
-        return request["rid"], list(output["prompt_token_ids"]), list(ids), list(logprobs), alternatives
-
-    def _flush(self) -> None:
-        _checked(self.engine.loop.run_until_complete(self.manager.flush_cache(timeout_s=60)))
+        output = await internals.generate(self.engine, request)
+        meta_info = output["meta_info"]
+        if meta_info["finish_reason"]["type"] not in ("stop", "length"):
+            raise RuntimeError(f"it ended a sample with {meta_info['finish_reason']}")
+        logprobs, ids, _ = zip(*meta_info["output_token_logprobs"], strict=True)
+        top_logprobs = {}
+        if request["top_logprobs_num"]:
+            top_logprobs = {token: logprob for logprob, token, _ in meta_info["output_top_logprobs"][0]}
+        return request["rid"], list(output["prompt_token_ids"]), list(ids), list(logprobs), top_logprobs
 
 
-def _checked(result: Any) -> None:
-    """SGLang returns its failures: as a pair, or as an object."""
-    success, message = result[:2] if isinstance(result, tuple) else (getattr(result, "success", True), result)
+def _raise_if_failed(result: Any) -> None:
+    """SGLang returns its failures, either as (success, message) or as an object with `success`."""
+    if isinstance(result, tuple):
+        success, message = result[:2]
+    else:
+        success, message = getattr(result, "success", True), result
     if not success:
         raise RuntimeError(str(message))
 
 
-def _end_with_rank(folder: str) -> None:
+def _exit_with_rank(folder: str) -> None:
+    """Standard input closes when the rank ends, even by `kill -9`. SGLang's processes must not outlive it."""
     os.read(0, 1)
     shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
 
 
-def main(argument: str, folder: str | None = None) -> None:
-    """Takes a pipe's descriptor and a folder; or an architecture, and its status says if SGLang has it."""
-    if folder is None:
-        from sglang.srt.models.registry import ModelRegistry
-
-        sys.exit(argument not in ModelRegistry.get_supported_archs())
-    threading.Thread(target=_end_with_rank, args=[folder], daemon=True).start()
-    host, pipe = Host(), Connection(int(argument))
+def serve(pipe: Connection, folder: str) -> None:
+    """Answers each (method, arguments) with (error, result)."""
+    threading.Thread(target=_exit_with_rank, args=[folder], daemon=True).start()
+    host = Host()
     while True:
         method, arguments = pipe.recv()
         try:
@@ -116,4 +122,8 @@ def main(argument: str, folder: str | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    match sys.argv[1:]:
+        case [descriptor, temporary_folder]:
+            serve(Connection(int(descriptor)), temporary_folder)
+        case [architecture]:
+            sys.exit(0 if architecture in internals.supported_architectures() else 1)
