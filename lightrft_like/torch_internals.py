@@ -7,7 +7,10 @@ from torch import Tensor, nn
 
 
 def cpu_has_amx() -> bool:
-    """Whether the CPU has matrix instructions for bf16. torch's own checks for them are private."""
+    """Whether the CPU has matrix instructions for bf16.
+
+    The public `torch.cpu.get_capabilities` is new, and has not been tried with the oldest torch that we support.
+    """
     return torch.cpu._is_amx_tile_supported()
 
 

@@ -1,4 +1,4 @@
-"""The collectives of Ulysses sequence parallelism: a few ranks that each hold a slice of one row."""
+"""The collectives of Ulysses sequence parallelism, in which a few ranks each hold a slice of one packed sequence."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,23 +16,33 @@ class SequenceGroup:
 
     @classmethod
     def of_neighbours(cls, size: int) -> "SequenceGroup":
-        return cls(dist.new_subgroups(size)[0], dist.get_rank() % size, size)
+        """Splits the job into groups of `size` consecutive ranks, and returns this rank's. All ranks call it."""
+        group, _ = dist.new_subgroups(size)
+        return cls(group, dist.get_rank() % size, size)
 
     def exchange(self, tensor: Tensor) -> Tensor:
-        """[1, size * a, b, dim] -> [1, a, size * b, dim]: axis 1 is dealt out, and axis 2 is collected."""
+        """All-to-all: [1, size * a, b, dim] -> [1, a, size * b, dim]. Axis 1 is scattered, and axis 2 is gathered.
+
+        Before attention, it trades all heads of a slice of the tokens for some heads of all tokens; afterwards, back.
+        """
         parts = _AllToAll.apply(tensor[0].unflatten(0, (self.size, -1)), self.group)
         return parts.transpose(0, 1).flatten(1, 2)[None]
 
     def assemble(self, values: Tensor, places: Tensor, length: int) -> Tensor:
-        """Every rank's `values` at their `places`. All ranks go on to compute the same loss from the result, and each
-        passes the gradient back to its own values only, so that the sum over ranks counts it once."""
-        return _Sum.apply(values.new_zeros(length, *values.shape[1:]).index_copy(0, places, values), self.group)
+        """Returns [length, ...], which has every rank's `values` at the indices `places`.
+
+        All ranks go on to compute the same loss from the result. Each passes the gradient back to its own values
+        only, so that the sum over the ranks counts it once.
+        """
+        local = values.new_zeros(length, *values.shape[1:]).index_copy(0, places, values)
+        return _AllReduce.apply(local, self.group)
 
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
-        ctx.group, received = group, torch.empty_like(tensor, memory_format=torch.contiguous_format)
+        ctx.group = group
+        received = torch.empty_like(tensor, memory_format=torch.contiguous_format)
         dist.all_to_all_single(received, tensor.contiguous(), group=group)
         return received
 
@@ -41,7 +51,9 @@ class _AllToAll(torch.autograd.Function):
         return _AllToAll.apply(gradient, ctx.group), None
 
 
-class _Sum(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
+    """Sums over the ranks in the forward pass, and is the identity in the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
         total = tensor.clone()

@@ -1,6 +1,6 @@
 """FSDP2: weights, gradients and optimizer state sharded over all ranks, or over groups of them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -10,13 +10,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 
+from lightrft_like import torch_internals
 from lightrft_like.config import OptimConfig
 from lightrft_like.strategies.base import Learner, Runner, Strategy
 from lightrft_like.strategies.ddp import TorchLearner
-from lightrft_like.strategies.placement import Twin, place
-from lightrft_like.strategies.sharded_root import Shell, split_units
+from lightrft_like.strategies.placement import broadcast_weights
+from lightrft_like.strategies.sharded_root import ShardedRoot, split_layers
+from lightrft_like.strategies.unsharded_copy import UnshardedCopy
 
 
 class FullySharded(Strategy):
@@ -28,7 +29,7 @@ class FullySharded(Strategy):
 
     @property
     def weight_dtype(self) -> torch.dtype:
-        """Of the weights that a forward pass sees."""
+        """The dtype of the weights that a forward pass sees."""
         return self.dtype
 
     @cached_property
@@ -40,48 +41,63 @@ class FullySharded(Strategy):
         return init_device_mesh(self.world.device.type, shape, mesh_dim_names=("replicate", "shard"))
 
     def learner(self, module: nn.Module, optim: OptimConfig) -> Learner:
-        twin = Twin(module, self.world.device, self.dtype)
-        return _ShardedLearner(module, self, optim, self._shard(module, None, self.config.offload == "all"), twin)
+        copy = UnshardedCopy(module, self.world.device, self.dtype)
+        root = self._shard(module, storage_dtype=None, offload=self.config.offload == "all")
+        return _FsdpLearner(module, self, optim, root, copy)
 
     def frozen(self, module: nn.Module) -> Runner:
-        root = self._shard(module.requires_grad_(False), self.weight_dtype, self.config.offload_reference)
+        module.requires_grad_(False)
+        root = self._shard(module, storage_dtype=self.weight_dtype, offload=self.config.offload_reference)
         return Runner(module, self, root)
 
-    def _shard(self, module: nn.Module, stored: torch.dtype | None, offload: bool) -> Shell:
-        """A layer at a time, so that no rank but the first ever holds the whole model."""
-        layers, rest = split_units(module)
-        shell = Shell(module, self.autocast)
-        shell.module = module
-        precision = MixedPrecisionPolicy(self.weight_dtype, torch.float32, cast_forward_inputs=False)
-        resting = CPUOffloadPolicy(pin_memory=self.world.device.type == "cuda") if offload else OffloadPolicy()
-        for unit, parts in [*((layer, layer.modules()) for layer in layers), (shell, rest)]:
-            place(parts, self.world, stored)
+    def _shard(self, module: nn.Module, storage_dtype: torch.dtype | None, offload: bool) -> ShardedRoot:
+        """Broadcasts and shards a layer at a time, so that no rank but the first ever holds the whole model.
+
+        Without a `storage_dtype`, the shards keep the dtype that the weights were loaded in.
+        """
+        layers, root_modules = split_layers(module)
+        root = ShardedRoot(module, self.autocast)
+        root.module = module
+        precision = MixedPrecisionPolicy(self.weight_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        offloading = CPUOffloadPolicy(pin_memory=self.world.device.type == "cuda") if offload else OffloadPolicy()
+
+        def shard_unit(unit: nn.Module, modules: Iterable[nn.Module]) -> None:
+            broadcast_weights(modules, self.world, storage_dtype)
             sharded: Any = fully_shard(
-                unit, mesh=self.mesh, reshard_after_forward=True, mp_policy=precision, offload_policy=resting
+                unit, mesh=self.mesh, reshard_after_forward=True, mp_policy=precision, offload_policy=offloading
             )
-            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_gradient_divide_factor(1.0)  # gradients are summed over the ranks, not averaged
             sharded.set_force_sum_reduction_for_comms(True)  # gloo has no pre-multiplied sum
-        return shell
+
+        for layer in layers:
+            shard_unit(layer, layer.modules())
+        shard_unit(root, root_modules)
+        return root
 
 
-class _ShardedLearner(TorchLearner):
+class _FsdpLearner(TorchLearner):
     strategy: FullySharded
 
-    def __init__(self, module: nn.Module, strategy: Strategy, config: OptimConfig, shell: Shell, twin: Twin) -> None:
-        super().__init__(module, strategy, config, shell)
-        self._twin = twin
+    def __init__(
+        self, module: nn.Module, strategy: Strategy, config: OptimConfig, root: ShardedRoot, copy: UnshardedCopy
+    ) -> None:
+        super().__init__(module, strategy, config, root)
+        self._unsharded_copy = copy
 
-    def _whole(self, local: Tensor, parameter: Any) -> Tensor:
-        # `from_local` would copy an offloaded shard to the mesh's device, and a checkpoint is read in place.
-        return DTensor(local, parameter._spec, requires_grad=False)
+    def _for_checkpoint(self, shard: Tensor, parameter: Any) -> Tensor:
+        return torch_internals.dtensor_like(parameter, shard)
 
-    def _norm(self, gradients: list[Tensor]) -> Tensor:
-        square = nn.utils.get_total_norm([g for g in gradients if g.numel()]).square().to(self.strategy.world.device)
-        dist.all_reduce(square, group=self.strategy.mesh.get_group("shard"))
-        return square.sqrt()
+    def _reduce_gradients(self, gradients: list[Tensor]) -> Tensor:
+        """FSDP has summed them in the backward pass, so only the norm is left to combine across the shards."""
+        local_norm = nn.utils.get_total_norm([gradient for gradient in gradients if gradient.numel()])
+        squared = local_norm.square().to(self.strategy.world.device)
+        dist.all_reduce(squared, group=self.strategy.mesh.get_group("shard"))
+        return squared.sqrt()
 
     @contextmanager
     def unsharded(self, names: Collection[str] | None = None) -> Iterator[Any]:
-        device, dtype = self.strategy.world.device, self.strategy.dtype
-        with self._twin.filled(self.module, lambda shard: shard.to(device, dtype).full_tensor(), names) as module:
+        def gather(parameter: Any) -> Tensor:
+            return parameter.to(self.strategy.world.device, self.strategy.dtype).full_tensor()
+
+        with self._unsharded_copy.filled(self.module, gather, names) as module:
             yield module

@@ -15,13 +15,15 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 def make_optimizer(tensors: Iterable[tuple[Tensor, bool]], config: OptimConfig) -> Optimizer:
     """Each tensor comes with whether it is a matrix; biases and norms do not decay."""
-    groups: dict[float, list[Tensor]] = {}
+    by_decay: dict[float, list[Tensor]] = {}
     for tensor, is_matrix in tensors:
-        groups.setdefault(config.weight_decay * is_matrix, []).append(tensor)
-    settings = [{"params": members, "weight_decay": decay} for decay, members in groups.items()]
+        decay = config.weight_decay if is_matrix else 0.0
+        by_decay.setdefault(decay, []).append(tensor)
+    groups = [{"params": members, "weight_decay": decay} for decay, members in by_decay.items()]
     if config.optimizer == "adamw_8bit":
-        return import_extra("bitsandbytes", "optim.optimizer", "quantize").optim.AdamW8bit(settings, betas=config.betas)
-    return torch.optim.AdamW(settings, betas=config.betas, fused=True)
+        bitsandbytes = import_extra("bitsandbytes", "optim.optimizer", "quantize")
+        return bitsandbytes.optim.AdamW8bit(groups, betas=config.betas)
+    return torch.optim.AdamW(groups, betas=config.betas, fused=True)
 
 
 def set_rate(optimizer: Optimizer, rate: float) -> None:
@@ -30,12 +32,17 @@ def set_rate(optimizer: Optimizer, rate: float) -> None:
 
 
 def count_updates(optimizer: Optimizer) -> Tensor:
-    return torch.tensor(int(next(iter(optimizer.state.values()))["step"]))
+    """Adam's step count, which is the same for all tensors."""
+    first_state = next(iter(optimizer.state.values()))
+    return torch.tensor(int(first_state["step"]))
 
 
 def set_updates(optimizer: Optimizer, count: int) -> None:
     for state in optimizer.state.values():
-        state["step"] = state["step"].fill_(count) if isinstance(state["step"], Tensor) else count
+        if isinstance(state["step"], Tensor):
+            state["step"].fill_(count)
+        else:  # bitsandbytes keeps an int
+            state["step"] = count
 
 
 def raw_state(optimizer: Optimizer) -> Iterator[tuple[str, Any]]:

@@ -30,7 +30,7 @@ async def generate(engine: Any, request: dict[str, Any]) -> dict[str, Any]:
 def update_weights(engine: Any, payloads: list[bytes]) -> Any:
     """Takes one serialised list of tensors for each tensor-parallel rank, which is already on that rank's device.
 
-    `Engine.update_weights_from_tensor` takes tensors of this process, and sends the same ones to all ranks.
+    `Engine.update_weights_from_tensor` takes such payloads only in the format "flattened_bucket", which ours is not.
     """
     from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqInput
 

@@ -13,8 +13,8 @@ from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Prompt
 from lightrft_like.distributed import require_process_group
 from lightrft_like.engines import weight_sync_check
-from lightrft_like.engines.vllm import internals
 from lightrft_like.engines.external import OFFLINE_ENVIRONMENT, EngineOutput, EngineRequest, ExternalEngine, MemoryTag
+from lightrft_like.engines.vllm import internals
 from lightrft_like.engines.weight_sync import NamedTensor
 from lightrft_like.errors import TrainingError, UserError, first_line, import_extra
 
@@ -162,7 +162,9 @@ def _engine_output(output: Any) -> EngineOutput:
         raise TrainingError(f"vllm ended a sample with '{sample.finish_reason}'")
     logprobs = [choices[token].logprob for choices, token in zip(sample.logprobs, sample.token_ids, strict=True)]
     top_logprobs = {token: choice.logprob for token, choice in sample.logprobs[0].items()}
-    return EngineOutput(output.request_id, list(output.prompt_token_ids), list(sample.token_ids), logprobs, top_logprobs)
+    return EngineOutput(
+        output.request_id, list(output.prompt_token_ids), list(sample.token_ids), logprobs, top_logprobs
+    )
 
 
 @contextmanager

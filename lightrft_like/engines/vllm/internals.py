@@ -10,8 +10,8 @@ from lightrft_like.models.hooks import attribute_set
 def render_prompt(llm: Any, prompt: dict[str, Any]) -> Any:
     """Runs vLLM's processor on one prompt, for `LLMEngine.add_request`.
 
-    The public `LLM.generate` does this too, but it returns only when all requests have finished, and an episode
-    has to add its next turn while others are running.
+    The public `LLM.generate` returns only when all requests have finished, but an episode adds turns while others
+    run. `LLM.enqueue` chooses its own request ids, but ours say which rank of a tensor-parallel group asked.
     """
     return llm.renderer.render_cmpl([prompt], llm.renderer.default_cmpl_tok_params)[0]
 
