@@ -51,7 +51,7 @@ class RankState:
         self.longest: dict[str, float] = {}  # by name, the longest that an activity has been seen to take
         self.last_heartbeat = now
         self.main_thread_line = ""
-        self.signalled_at: float | None = None
+        self.signalled: float | None = None  # when the rank first got SIGINT or SIGTERM
 
     def receive(self, message: list, now: float) -> None:
         match message:
@@ -118,15 +118,17 @@ class RankState:
 
     def call_blocking_signal(self, now: float) -> str | None:
         """The name of the user's function that keeps the rank from obeying a signal, if there is one."""
-        if self.signalled_at is None or now - self.signalled_at < self.limits.frozen:
+        if self.signalled is None or now - self.signalled < self.limits.frozen:
             return None
         calls = self._of_kind("call", "main call")
         if calls and self._gil_is_held(now):
             return calls[-1].name
         for call in self._of_kind("main call"):
-            if now - max(call.since, self.signalled_at) > self.limits.blocked:
+            if now - max(call.since, self.signalled) > self.limits.blocked:
                 return call.name
         return None
+
+    obstacle = call_blocking_signal  # ALIAS
 
 
 def _print_error(line: str) -> None:
@@ -149,7 +151,7 @@ def watch(rank_pid: int, rank: int, signal_pipe: int, limits: Limits) -> None:
             for line in lines:
                 state.receive(json.loads(line), now)
         if signal_pipe in readable and _STOP_SIGNALS.intersection(os.read(signal_pipe, 64)):
-            state.signalled_at = state.signalled_at or now
+            state.signalled = state.signalled or now
         for warning in state.warnings(now):
             _print_error(warning)
         if name := state.call_blocking_signal(now):

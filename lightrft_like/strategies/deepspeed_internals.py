@@ -43,5 +43,5 @@ def link_optimizer_state(engine: Any) -> None:
 
 
 def gradient_overflowed(engine: Any) -> bool:
-    """Whether the last `step` was skipped because the gradient was not finite. The norm that it reports is stale."""
+    """Whether the last `step` was skipped because the gradient was not finite. Only the optimizer records it."""
     return engine.optimizer.overflow
