@@ -61,6 +61,11 @@ def with_engines(environment=None):
     return environment
 
 
+def environment_with(cpu_kernels):
+    """Without the CPU kernels, a launched job runs the torch code that GPUs use."""
+    return dict(os.environ) if cpu_kernels else os.environ | {"LIGHTRFT_CPU_KERNELS": "0"}
+
+
 def start(ranks, *arguments, port=None, node=(0, 1), **options):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--node-rank={node[0]}"]
     command += [f"--nnodes={node[1]}", "--master-addr=127.0.0.1", f"--master-port={port or free_port()}"]
@@ -84,8 +89,8 @@ def write_cases(folder, cases):
     return path
 
 
-def run_cases(ranks, folder, cases):
-    process = start(ranks, __file__, write_cases(folder, cases))
+def run_cases(ranks, folder, cases, cpu_kernels=True):
+    process = start(ranks, __file__, write_cases(folder, cases), env=environment_with(cpu_kernels))
     output = finish(process)
     assert process.returncode == 0, output[-6000:]
     return output

@@ -24,7 +24,7 @@ from lightrft_like.algorithms.losses import importance_weights
 from lightrft_like.config import AlgorithmConfig, ModelConfig, OptimConfig, RolloutConfig, StrategyConfig
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.distributed import World
-from lightrft_like.engines import factory as choice
+from lightrft_like.engines import factory
 from lightrft_like.engines.sampling import Sample
 from lightrft_like.engines.weight_sync import buckets, stream_weights
 from lightrft_like.errors import TrainingError, UserError
@@ -46,7 +46,7 @@ def require(engine, ranks=1):
 @pytest.fixture(scope="module")
 def verdicts(tmp_path_factory, text_model, media_model):
     @functools.cache
-    def run(engine, model, kinds):
+    def run(engine, model, kinds, cpu_kernels=True):
         output = tmp_path_factory.mktemp("contract") / "failures.json"
         command = [
             sys.executable,
@@ -56,7 +56,8 @@ def verdicts(tmp_path_factory, text_model, media_model):
             kinds,
             output,
         ]
-        done = subprocess.run(command, env=launch.with_engines(), capture_output=True, text=True, timeout=900)
+        environment = launch.with_engines(launch.environment_with(cpu_kernels))
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
         assert done.returncode == 0, done.stderr[-4000:]
         return json.loads(output.read_text())
 
@@ -64,10 +65,21 @@ def verdicts(tmp_path_factory, text_model, media_model):
 
 
 @pytest.mark.parametrize("check", contract.CHECKS)
-@pytest.mark.parametrize("engine", ["native", "vllm", "sglang"])
-def test_contract(verdicts, engine, check):
+@pytest.mark.parametrize(
+    ("engine", "cpu_kernels"),
+    [
+        # GPUs do not use the CPU kernels, so each engine runs both ways: one by default, and one in the full suite.
+        ("native", False),
+        ("vllm", False),
+        ("sglang", True),
+        pytest.param("native", True, marks=[full, cpu_only]),
+        pytest.param("vllm", True, marks=[full, cpu_only]),
+        pytest.param("sglang", False, marks=[full, cpu_only]),
+    ],
+)
+def test_contract(verdicts, engine, cpu_kernels, check):
     require(engine)
-    failure = verdicts(engine, WIDE, "image video").get(check, "an earlier check broke the engine")
+    failure = verdicts(engine, WIDE, "image video", cpu_kernels).get(check, "an earlier check broke the engine")
     assert failure is None, failure
 
 
@@ -97,8 +109,16 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", ["vllm-quick", pytest.param("vllm", marks=full), pytest.param("sglang", marks=full)])
-def test_grpo_on_two_ranks_samples_from_the_current_weights(name, media_model, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "cpu_kernels"),
+    [
+        ("vllm-quick", True),
+        pytest.param("vllm-quick", False, marks=[full, cpu_only]),
+        pytest.param("vllm", False, marks=full),
+        pytest.param("sglang", False, marks=full),
+    ],
+)
+def test_grpo_on_two_ranks_samples_from_the_current_weights(name, cpu_kernels, media_model, tmp_path):
     engine = name.removesuffix("-quick")
     require(engine, ranks=2)
     shared = {"rollout__engine": engine, "rollout__cache_gb": 0.05, "run__max_steps": 3, "optim__learning_rate": 1e-2}
@@ -113,7 +133,7 @@ def test_grpo_on_two_ranks_samples_from_the_current_weights(name, media_model, t
         for title, case in CASES[name].items()
         if not (ON_GPU and title == "audio")
     ]
-    launch.run_cases(2, tmp_path, cases)
+    launch.run_cases(2, tmp_path, cases, cpu_kernels)
     for case in cases:
         steps = [line for line in read_lines(case["folder"] / "metrics.jsonl") if line["step"]]
         assert max(line["logprob_gap"] for line in steps) < (0.1 if ON_GPU else 1e-4), case
@@ -241,10 +261,10 @@ def test_a_gap_beyond_rounding_stops_the_run_with_its_likely_causes(llama, tmp_p
     ],
 )
 def test_auto_says_which_engine_and_why(llama, monkeypatch, device, installed, known, settings, expected, reason):
-    monkeypatch.setattr(choice, "find_spec", lambda name: name == installed or None)
-    for engine in (choice.VllmEngine, choice.SglangEngine):
+    monkeypatch.setattr(factory, "find_spec", lambda name: name == installed or None)
+    for engine in (factory.VllmEngine, factory.SglangEngine):
         monkeypatch.setattr(engine, "has_architecture", staticmethod(lambda _: known))
-    name, why = choice.choose_engine(RolloutConfig(**settings), Pretrained(ModelConfig(path=llama)), device, False)
+    name, why = factory.choose_engine(RolloutConfig(**settings), Pretrained(ModelConfig(path=llama)), device, False)
     assert name == expected and reason in why
 
 

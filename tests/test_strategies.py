@@ -23,8 +23,8 @@ STRATEGIES = {
     "fsdp-offload": {"strategy__name": "fsdp", "strategy__offload": "all"},
     "zero2-offload": {"strategy__name": "deepspeed", "strategy__zero_stage": 2, "strategy__offload": "optimizer"},
     "zero3-offload": {"strategy__name": "deepspeed", "strategy__offload": "all"},
-    "ddp-resting": {"strategy__name": "ddp", "strategy__offload_reference": True},
-    "fsdp-resting": {"strategy__name": "fsdp", "strategy__offload_reference": True},
+    "ddp-offloaded-reference": {"strategy__name": "ddp", "strategy__offload_reference": True},
+    "fsdp-offloaded-reference": {"strategy__name": "fsdp", "strategy__offload_reference": True},
     "hybrid": {"strategy__name": "fsdp", "strategy__shard_ranks": 2},
     **{
         f"{name}-sp{n}": {"strategy__name": name, "strategy__sequence_parallel": n}
@@ -73,7 +73,7 @@ FULL = [
     *itertools.product([1, 2, 3], MAIN, CORE),
     *itertools.product([3], MAIN, [job for job in JOBS if job not in CORE]),
     *itertools.product([2], ["fsdp-offload", "zero2-offload", "zero3-offload"], ["ppo-media", "lora", "clipped"]),
-    *itertools.product([2], ["ddp-resting", "fsdp-resting"], ["grpo"]),
+    *itertools.product([2], ["ddp-offloaded-reference", "fsdp-offloaded-reference"], ["grpo"]),
     *(
         (n, f"{name}-sp{n}", job)
         for n in (2, 3)
@@ -83,6 +83,10 @@ FULL = [
     *itertools.product([4], ["hybrid", "fsdp-sp2"], ["ppo-media", "clipped"]),
 ]
 FULL = [case for case in FULL if case not in QUICK]
+# GPUs do not use the CPU kernels, so the quick cases also run without them. These do so by default, as does `moved`.
+QUICK_WITHOUT_KERNELS = [(2, name, "grpo-media") for name in ("ddp", "fsdp", "zero3")]
+FULL_WITHOUT_KERNELS = [case for case in QUICK if case not in QUICK_WITHOUT_KERNELS]
+SMALL_BUDGET = {"strategy__max_tokens_per_batch": 36}  # makes several micro-batches
 
 
 @pytest.fixture(scope="module")
@@ -99,18 +103,17 @@ def case_of(text_model, media_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def alone(case_of):
+def one_process(case_of):
     return functools.cache(lambda job: train_case(**case_of(job, job)).output_dir)
 
 
 @pytest.fixture(scope="module")
 def launched(case_of):
-    """One launch serves all the cases of a number of ranks. The small budget makes several micro-batches."""
+    """One launch serves all the cases of a number of ranks."""
 
     def launch(ranks, full):
         chosen = [(strategy, job) for n, strategy, job in (FULL if full else QUICK) if n == ranks]
-        budget = {"strategy__max_tokens_per_batch": 36}
-        cases = [case_of(job, f"{ranks}-{name}-{job}", **budget, **STRATEGIES[name]) for name, job in chosen]
+        cases = [case_of(job, f"{ranks}-{name}-{job}", **SMALL_BUDGET, **STRATEGIES[name]) for name, job in chosen]
         try:
             run_cases(ranks, case_of.root, cases)
         except AssertionError as error:
@@ -135,16 +138,35 @@ def assert_same_run(folder, expected, tolerance=1e-5):
 @pytest.mark.parametrize(
     ("ranks", "strategy", "job"), [*QUICK, *(pytest.param(*c, marks=pytest.mark.full) for c in FULL)]
 )
-def test_gradients_equal_one_process(launched, alone, case_of, ranks, strategy, job):
+def test_gradients_equal_one_process(launched, one_process, case_of, ranks, strategy, job):
     failure, folder = launched(ranks, (ranks, strategy, job) in FULL), case_of.root / f"{ranks}-{strategy}-{job}"
     assert (folder / "model").exists(), failure
-    assert_same_run(folder, alone(job))
+    assert_same_run(folder, one_process(job))
     assert (untimed(folder)[0].get("grad_norm", 0) is None) == (job == "clipped")
+
+
+def cases_without_kernels(case_of, chosen):
+    return [case_of(job, f"torch-{name}-{job}", **SMALL_BUDGET, **STRATEGIES[name]) for _, name, job in chosen]
+
+
+@pytest.fixture(scope="module")
+def launched_without_kernels(case_of):
+    run_cases(2, case_of.root, cases_without_kernels(case_of, FULL_WITHOUT_KERNELS), cpu_kernels=False)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "strategy", "job"),
+    [*QUICK_WITHOUT_KERNELS, *(pytest.param(*case, marks=pytest.mark.full) for case in FULL_WITHOUT_KERNELS)],
+)
+def test_gradients_without_the_cpu_kernels_equal_one_process(request, one_process, case_of, ranks, strategy, job):
+    is_quick = (ranks, strategy, job) in QUICK_WITHOUT_KERNELS
+    request.getfixturevalue("moved" if is_quick else "launched_without_kernels")
+    assert_same_run(case_of.root / f"torch-{strategy}-{job}", one_process(job))
 
 
 @pytest.fixture(scope="module")
 def moved(case_of):
-    """Runs that stop and go on, on two ranks and then here."""
+    """Runs that stop and go on, on two ranks without the CPU kernels, and then here."""
     adam = {"optim__betas": [0.9, 0.999], "optim__ema_decay": 0.5, "evaluate": False}
     cases = [
         case_of("ppo", f"to-{target}", **adam, **STRATEGIES[strategy], run__max_steps=steps)
@@ -156,7 +178,8 @@ def moved(case_of):
         cases.append(case_of("grpo", f"bf16-{name}", **low, run__max_steps=1))
         for folder, steps in ((f"whole-{name}", 2), (f"8bit-{name}", 1), (f"8bit-{name}", 2)):
             cases.append(case_of("grpo", folder, **low, optim__optimizer="adamw_8bit", run__max_steps=steps))
-    run_cases(2, case_of.root, cases)
+    cases += cases_without_kernels(case_of, QUICK_WITHOUT_KERNELS)  # they share this launch
+    run_cases(2, case_of.root, cases, cpu_kernels=False)
     for folder in ("to-one", "unmoved"):
         train_case(**case_of("ppo", folder, **adam, run__max_steps=3))
     return case_of.root
