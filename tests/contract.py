@@ -90,7 +90,7 @@ class Bench:
         for prompt, rollouts in zip(prompts, self.sample(prompts), strict=True):
             for rollout in rollouts:
                 expected = self.expected(prompt, rollout.ids)[0]
-                gap = (rollout.arrays["sampler_logprobs"][: len(expected)] - expected).abs().mean()
+                gap = (rollout.sampler_logprobs[: len(expected)] - expected).abs().mean()
                 assert gap < self.tolerance, (gap, prompt.text[:80])
 
     @torch.no_grad()
@@ -178,7 +178,7 @@ def a_hot_first_token_has_the_logprob_of_its_own_draw(bench):
         values, ids = distribution[0].topk(4)
         allowed = torch.tensor([token not in bench.pretrained.placeholder_ids for token in ids.tolist()])
         expected[0] = (values[allowed] * TEMPERATURE / 10).log_softmax(0)[ids[allowed] == rollout.ids[0]].sum()
-        assert (rollout.arrays["sampler_logprobs"][: len(expected)] - expected).abs().mean() < bench.tolerance
+        assert (rollout.sampler_logprobs[: len(expected)] - expected).abs().mean() < bench.tolerance
         assert len(rollout.ids) == 3 or rollout.finish_reason == "stop"
 
 
@@ -204,7 +204,7 @@ def episodes_with_pictures_are_sampled_in_the_context_that_is_trained(bench):
     for group in separated(groups):
         with torch.no_grad():
             logprobs = bench.actor([group], TEMPERATURE)[0].cpu()
-        sampled = torch.cat([rollout.arrays["sampler_logprobs"] for rollout in group.rollouts])
+        sampled = torch.cat([rollout.sampler_logprobs for rollout in group.rollouts])
         assert (logprobs - sampled).abs().mean() < bench.tolerance
 
 

@@ -224,7 +224,7 @@ def offset_by(monkeypatch, offset):
 
     def rollout(self):
         result = made(self)
-        result.arrays["sampler_logprobs"] += offset
+        result.sampler_logprobs += offset
         return result
 
     monkeypatch.setattr(Sample, "rollout", rollout)

@@ -127,6 +127,12 @@ def test_its_greedy_evaluation_equals_the_native_engines(llama, tmp_path):
     assert len(own) == len(ROWS) and own == completions("native", "native")
 
 
+def test_it_plays_episodes_in_the_context_that_is_trained(llama, tmp_path):
+    limits = {"rollout__max_new_tokens": 200, "rollout__max_turn_tokens": 3, "rollout__environment": "launch:Hallway"}
+    (line,) = train(llama, tmp_path, EXAMPLE, run__max_steps=1, **limits).metrics
+    assert line["logprob_gap"] < 1e-4 and line["turns"] == 3
+
+
 def test_a_subclass_of_the_native_engine_gives_the_same_run(llama, tmp_path, variants):
     train(llama, tmp_path / "own", f"{variants}:Native", rollout__cache_gb=0.1)
     train(llama, tmp_path / "native", "native")
@@ -202,6 +208,11 @@ def test_malformed_results_are_refused(llama, variants, name, result, message):
 def test_classes_and_settings_that_cannot_work_are_refused(llama, variants, name, settings, message):
     with pytest.raises(UserError, match=message):
         sample_once(llama, f"{variants}:{name}", **settings)
+
+
+def test_the_manual_shows_the_example_as_it_is():
+    _, code = EXAMPLE_FILE.read_text().split("\n\n", 1)
+    assert code in (ROOT / "docs/engines.md").read_text()
 
 
 def test_a_misspelt_engine_gets_a_suggestion(llama, tmp_path):

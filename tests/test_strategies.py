@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
@@ -86,6 +87,7 @@ FULL = [case for case in FULL if case not in QUICK]
 # GPUs do not use the CPU kernels, so the quick cases also run without them. These do so by default, as does `moved`.
 QUICK_WITHOUT_KERNELS = [(2, name, "grpo-media") for name in ("ddp", "fsdp", "zero3")]
 FULL_WITHOUT_KERNELS = [case for case in QUICK if case not in QUICK_WITHOUT_KERNELS]
+OWN_ENGINE = {"rollout__engine": f"{Path(__file__).parents[1]}/examples/own_engine/engine.py:GenerateEngine"}
 SMALL_BUDGET = {"strategy__max_tokens_per_batch": 36}  # makes several micro-batches
 
 
@@ -178,6 +180,7 @@ def moved(case_of):
         cases.append(case_of("grpo", f"bf16-{name}", **low, run__max_steps=1))
         for folder, steps in ((f"whole-{name}", 2), (f"8bit-{name}", 1), (f"8bit-{name}", 2)):
             cases.append(case_of("grpo", folder, **low, optim__optimizer="adamw_8bit", run__max_steps=steps))
+    cases.append(case_of("grpo", "own-engine-fsdp", **OWN_ENGINE, **STRATEGIES["fsdp"]))
     cases += cases_without_kernels(case_of, QUICK_WITHOUT_KERNELS)  # they share this launch
     run_cases(2, case_of.root, cases, cpu_kernels=False)
     for folder in ("to-one", "unmoved"):
@@ -188,6 +191,11 @@ def moved(case_of):
 @pytest.mark.parametrize("target", ["one", "zero2", "zero3"])
 def test_a_run_saved_on_two_fsdp_ranks_continues_elsewhere(moved, target):
     assert_same_run(moved / f"to-{target}", moved / "unmoved")
+
+
+def test_a_users_engine_gets_whole_weights_from_two_fsdp_ranks(moved, case_of):
+    expected = train_case(**case_of("grpo", "own-engine", **OWN_ENGINE)).output_dir
+    assert_same_run(moved / "own-engine-fsdp", expected)
 
 
 @pytest.mark.parametrize("name", ["fsdp", "zero1", "zero2", "zero3"])

@@ -204,7 +204,7 @@ class CheckedEngine(Engine):
     def _check_rollout(self, request: Request, rollout: Rollout) -> None:
         if not isinstance(rollout, Rollout) or not isinstance(rollout.ids, list):
             raise _fault(self.name, "make each sample with `Rollout.sampled`, from lists of ids and log-probs")
-        ids, logprobs = _paired_lists(self.name, rollout.ids, rollout.arrays.get("sampler_logprobs"))
+        ids, logprobs = _paired_lists(self.name, rollout.ids, rollout.sampler_logprobs)
         for token, logprob in zip(ids, logprobs, strict=True):
             _check_token(self.name, token, logprob, self._vocabulary)
         limit = self._stop_rules.longest(request.limit)
