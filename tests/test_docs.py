@@ -1,10 +1,12 @@
 """The README and the guides run as written, and the manual names what exists. `make docs` checks its links."""
 
+import inspect
 import os
 import re
 import runpy
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import chat_families
@@ -15,8 +17,10 @@ import tiny_media
 from helpers import read_lines
 
 from lightrft_like.config import Config, RewardConfig, ServeConfig, dotted_fields, load_config
+from lightrft_like.config.commands import for_command
 from lightrft_like.config.inference import EvalConfig
 from lightrft_like.config.sweep import SweepConfig
+from lightrft_like.trainers.ppo import PPOTrainer
 
 MANUAL = sorted(f"docs/{path.name}" for path in shell.ROOT.glob("docs/*.md"))
 KEYS = dict(item for root in (Config, EvalConfig, SweepConfig) for item in dotted_fields(root))
@@ -76,7 +80,7 @@ def test_commands_and_snippets_run(page, real, tmp_path, monkeypatch):
         elif language != "bash":
             assert any(text_of(path).startswith(code) for path in Path("examples/quickstart").iterdir())
         elif code.startswith("torchrun --nproc-per-node 8"):
-            load_config(code.split()[-1]).check_for("train")
+            for_command(load_config(code.split()[-1]), "train").check()
         elif not code.startswith(("pip install", "make demo")):
             run("bash", "-eo", "pipefail", "-c", code)
 
@@ -145,3 +149,45 @@ def test_the_built_manual_gets_the_hidden_directives():
     source = [f"Stays.\n\nSee\na.md.\n\n{comment}\n"]
     reveal(None, "page", source)
     assert source == ["Stays.\n\n```{include} a.md\n```\n\n"]
+
+
+PACKAGE = shell.ROOT / "lightrft_like"
+# These two describe the code, so every folder that they name is a source folder. Elsewhere, data/ may be a user's.
+PAGES_ON_THE_CODE = ["docs/architecture.md", "CONTRIBUTING.md"]
+
+
+def source_paths(page):
+    """The files and folders of the project that a page names, in prose or in code."""
+    subpackages = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
+    for name in re.findall(r"(?<![\w./-])\w+/[\w./-]*", text_of(page)):
+        name = name.rstrip(".")
+        first = name.split("/")[0]
+        if first in ("benchmarks", "docs", "examples", "lightrft_like", "tests"):
+            yield shell.ROOT / name
+        elif first in subpackages and (name.endswith(".py") or page in PAGES_ON_THE_CODE):
+            yield PACKAGE / name
+
+
+def test_source_paths_that_the_manual_names_exist():
+    pages = ["README.md", "CONTRIBUTING.md", "examples/README.md", *MANUAL]
+    named = [(page, path) for page in pages for path in source_paths(page)]
+    assert ("docs/architecture.md", PACKAGE / "trainers/ppo.py") in named
+    assert not [(page, str(path)) for page, path in named if not path.exists()]
+
+
+@pytest.mark.parametrize("page", PAGES_ON_THE_CODE)
+def test_classes_and_functions_are_in_the_files_that_the_manual_says(page):
+    named = re.findall(r"`(\w+)` in `(\w+/[\w/]+\.py)`", text_of(page))
+    assert named
+    for name, path in named:
+        assert re.search(rf"^(class|def) {name}\b", (PACKAGE / path).read_text(), re.MULTILINE), (name, path)
+
+
+def test_the_architecture_page_shows_the_step_as_it_is():
+    step = textwrap.dedent(inspect.getsource(PPOTrainer.step))
+    assert ("python", step) in shell.blocks("docs/architecture.md")
+
+
+def test_the_architecture_page_lists_every_package():
+    packages = {f"`{path.parent.name}/`" for path in PACKAGE.glob("*/__init__.py")}
+    assert not [package for package in packages if package not in text_of("docs/architecture.md")]

@@ -15,6 +15,7 @@ from helpers import read_lines
 
 import lightrft_like
 from lightrft_like import load_config
+from lightrft_like.config.commands import for_command
 from lightrft_like.tools.terminal import printable
 
 EXAMPLES = shell.ROOT / "examples"
@@ -87,7 +88,7 @@ def assert_finished(folder):
 def test_shipped_configurations_are_valid(path):
     config = load_config(path)
     command = "reward" if "reward_models" in path.parts else "sft" if path.stem == "sft" else "train"
-    config.check_for(command, eval_given=True)
+    for_command(config, command).check(eval_given=True)
     assert load_config(config) == config
 
 
