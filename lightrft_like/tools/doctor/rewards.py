@@ -13,7 +13,7 @@ from lightrft_like.rewards.base import GroupReward
 from lightrft_like.rewards.scorer import Scorer
 from lightrft_like.tools.doctor.output import print_fact, print_line, print_quote, print_title
 from lightrft_like.trainers.job import Job
-from lightrft_like.trainers.summaries import group_differs, known_mean
+from lightrft_like.trainers.summaries import known_mean, rewards_differ
 
 _SHOWN_GROUPS = 4
 _SHOWN_CHARACTERS = 600  # of a sample
@@ -29,7 +29,7 @@ def check_samples(job: Job, maker: ExperienceMaker, groups: list[Group], last_st
         _show_group(group, job.train.where(group.row))
 
     rollouts = rollouts_of(groups)
-    useful = sum(map(group_differs, groups))
+    useful = sum(map(rewards_differ, groups))
     truncated = fmean(rollout.truncated for rollout in rollouts)
     print_fact("useful groups", f"{useful} of {len(groups)} have rewards that differ")
     print_fact("truncated", f"{truncated:.0%}")
