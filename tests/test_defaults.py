@@ -102,7 +102,7 @@ def test_the_command_line_trains_at_the_commands_rate_and_stores_it(llama, tmp_p
 def test_help_gives_the_commands_own_default(capsys):
     with pytest.raises(SystemExit):
         main(["sft", "--help"])
-    assert "--optim.learning_rate (default: 2e-05, or 0.0002 with LoRA)" in capsys.readouterr().out
+    assert "--optim.learning_rate <number ≥ 0>  (default: 2e-05, or 0.0002 with LoRA)" in capsys.readouterr().out
 
 
 def test_a_small_context_gets_a_limit_that_is_stored_and_resumes(tmp_path):

@@ -12,6 +12,7 @@ import transformers
 import trl
 from helpers import ROWS, dataset_of, flat, loader_of, low_ids, read_lines, relative_error, settings_for, stock_model
 from launch import PAIRS
+from torch.nn.functional import logsigmoid
 
 import lightrft_like
 from lightrft_like.algorithms.preferences import bradley_terry
@@ -76,21 +77,70 @@ def test_reward_loss_and_gradient_equal_trl(terse, tmp_path, gradients):
     )
 
 
-@pytest.mark.parametrize("loss", ["sigmoid", "ipo", "hinge"])
-def test_dpo_loss_and_gradient_equal_trl(terse, tmp_path, gradients, monkeypatch, loss):
-    moved, frozen = tiny.randomise(stock_model(terse), seed=1), Replicated.frozen
+@pytest.fixture
+def moved(terse, monkeypatch):
+    """A reference model that differs from the policy, so that the first log-ratios are not 0."""
+    model, frozen = tiny.randomise(stock_model(terse), seed=1), Replicated.frozen
 
     def with_moved_reference(self, module):
-        module.backbone.model.load_state_dict(moved.state_dict())
+        module.backbone.model.load_state_dict(model.state_dict())
         return frozen(self, module)
 
     monkeypatch.setattr(Replicated, "frozen", with_moved_reference)
+    return model
+
+
+@pytest.mark.parametrize("loss", ["sigmoid", "ipo", "hinge"])
+def test_dpo_loss_and_gradient_equal_trl(terse, tmp_path, gradients, moved, loss):
     (line,) = offline(
         "dpo", terse, tmp_path / "ours", CHATS, run__max_steps=None, dpo__loss=loss, dpo__beta=0.3
     ).metrics
     settings = trl.DPOConfig(tmp_path / "trl", loss_type=[loss], beta=0.3, **TRL)
     trainer = trl.DPOTrainer(terse, moved, settings, train_dataset=datasets.Dataset.from_list(CHATS))
     assert_same_step(line, gradients[0], trainer)
+
+
+def test_a_users_dpo_loss_equals_trls_robust_one_whichever_side_wins(terse, tmp_path, gradients, moved):
+    def robust(chosen_logprobs, rejected_logprobs, chosen_lengths, beta, log_metric, noise, **rest):
+        reference_lead = rest["reference_chosen_logprobs"] - rest["reference_rejected_logprobs"]
+        logits = beta * (chosen_logprobs - rejected_logprobs - reference_lead)
+        log_metric("chosen_length", chosen_lengths)
+        return (noise * logsigmoid(-logits) - (1 - noise) * logsigmoid(logits)) / (1 - 2 * noise)
+
+    rows = [
+        {"prompt": row["prompt"], "response_0": row["rejected"], "response_1": row["chosen"], "better_response_id": 1}
+        if index % 2
+        else {
+            "prompt": row["prompt"],
+            "response_0": row["chosen"],
+            "response_1": row["rejected"],
+            "better_response_id": 0,
+        }
+        for index, row in enumerate(PAIRS)
+    ]
+    options = {"dpo__loss": robust, "dpo__loss_kwargs": {"noise": 0.2}, "dpo__beta": 0.3, "run__max_steps": None}
+    before, line = offline(
+        "dpo", terse, tmp_path / "ours", rows, rows, strategy__max_tokens_per_batch=64, **options
+    ).metrics
+    settings = trl.DPOConfig(tmp_path / "trl", loss_type=["robust"], label_smoothing=0.2, beta=0.3, **TRL)
+    trainer = trl.DPOTrainer(terse, moved, settings, train_dataset=datasets.Dataset.from_list(CHATS))
+    assert_same_step(line, gradients[0], trainer)
+    mean_length = sum(len(ids) for ids in trainer.train_dataset["chosen_ids"]) / len(PAIRS)
+    assert line["logged/chosen_length"] == before["eval/logged/chosen_length"] == pytest.approx(mean_length)
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        ("sigmiod", "Did you mean 'sigmoid'"),
+        (lambda chosen_logps: chosen_logps, "Did you mean 'chosen_logprobs'"),
+        (lambda chosen_logprobs: chosen_logprobs.mean(), "one loss per pair"),
+        (lambda reference_chosen_logprobs: reference_chosen_logprobs, "has no gradient"),
+    ],
+)
+def test_a_mistake_in_a_users_dpo_loss_is_named(terse, tmp_path, loss, message):
+    with pytest.raises(UserError, match=rf"dpo\.loss.*{message}"):
+        offline("dpo", terse, tmp_path, dpo__loss=loss)
 
 
 def test_sft_loss_and_gradient_equal_trl(terse, tmp_path, gradients):

@@ -14,6 +14,13 @@ def winners_lead(scores: Tensor, labels: Tensor) -> Tensor:
     return (scores[:, 0] - scores[:, 1]) * (2 * labels - 1)
 
 
+def chosen_and_rejected(values: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """From values [pairs, 2] and labels [pairs, 1] without ties: the winners' values and the losers', each [pairs]."""
+    first_wins = labels[:, 0] > TIE
+    first, second = values.unbind(1)
+    return torch.where(first_wins, first, second), torch.where(first_wins, second, first)
+
+
 def bradley_terry(scores: Tensor, labels: Tensor, margins: Tensor, centring: float) -> Tensor:
     """[pairs, 2, heads] -> [pairs, heads]. A tie is half a win for each side, without a margin."""
     difference = scores[:, 0] - scores[:, 1]

@@ -190,6 +190,9 @@ class DpoTrainerConfig(TrainerConfig):
     def has_reference(self) -> bool:
         return True
 
+    def _check_command(self, evaluates: bool) -> None:
+        self.dpo.user_loss()  # a mistake in its name or its parameters shows before any model is loaded
+
 
 class RewardTrainerConfig(TrainerConfig):
     command = "reward"

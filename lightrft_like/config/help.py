@@ -34,6 +34,6 @@ def _setting_help(key: str, field: FieldInfo, defaults: Mapping[str, str], width
     default = "required"
     if not field.is_required():
         default = "default: " + defaults.get(key, default_value(field).strip('"'))
-    values = allowed_values(field).replace("`, `", "|").replace("`", "")
+    values = allowed_values(field).replace("`, `", " | ").replace("`", "")
     flag = textwrap.fill(f"--{key} <{values}>  ({default})", width, initial_indent="  ", subsequent_indent="    ")
     return flag + "\n" + textwrap.fill(meaning(field), width, initial_indent=" " * 8, subsequent_indent=" " * 8)

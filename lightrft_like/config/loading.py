@@ -1,6 +1,5 @@
 """YAML files, dicts and dotted overrides -> Config."""
 
-import copy
 import logging
 import os
 from collections.abc import Iterator, Mapping
@@ -48,7 +47,7 @@ def load_config(source: ConfigLike, overrides: Mapping[str, Any] | None = None) 
 def load(root: type[Root], source: ConfigLike, overrides: Mapping[str, Any] | None = None) -> Root:
     origin = f"{source}: " if isinstance(source, str | os.PathLike) else ""
     original = read_tree(source)
-    tree = copy.deepcopy(original)
+    tree = plain(original, "the configuration")  # a copy, which the overrides change
     overrides = overrides or {}
     if "algorithm.name" in overrides:
         _drop_preset_values(tree)
@@ -116,7 +115,10 @@ def read_tree(source: ConfigLike) -> dict[str, Any]:
         tree = source.dump_with_secrets(exclude_unset=True)
         # The algorithm is spelled out, as `load` expects of a preset.
         # It is copied and not dumped, since a dump keeps only the name of a function that was passed from Python.
-        return tree | {"algorithm": plain(dict(source.algorithm), "algorithm")}
+        tree["algorithm"] = plain(dict(source.algorithm), "algorithm")
+        if "loss" in tree.get("dpo", {}):
+            tree["dpo"]["loss"] = source.dpo.loss  # for the same reason
+        return tree
     return plain(source, "the configuration") if isinstance(source, Mapping) else _read(Path(source))
 
 

@@ -5,6 +5,20 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from lightrft_like.config.base import Section, listed
+from lightrft_like.config.importing import is_import_path
+from lightrft_like.config.user_functions import FunctionName, FunctionOptions, UserFunction
+from lightrft_like.errors import suggestion
+
+DPO_LOSSES = ("sigmoid", "hinge", "ipo")
+_DPO_LOSS_INPUTS = (
+    "chosen_logprobs",
+    "rejected_logprobs",
+    "reference_chosen_logprobs",
+    "reference_rejected_logprobs",
+    "chosen_lengths",
+    "rejected_lengths",
+    "beta",
+)
 
 
 class RewardModelConfig(Section):
@@ -29,10 +43,27 @@ class RewardModelConfig(Section):
 
 
 class DpoConfig(Section):
-    loss: Literal["sigmoid", "ipo", "hinge"] = "sigmoid"
-    """`ipo` compares mean log-ratios per token, the others their sums."""
+    loss: FunctionName = "sigmoid"
+    """sigmoid, hinge, ipo (which compares means per token instead of sums), or your own module:function."""
+    loss_kwargs: FunctionOptions = {}
+    """Further keyword arguments for your own loss."""
     beta: PositiveFloat = 0.1
     """Larger values hold the model closer to the one that it started from."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.loss in DPO_LOSSES:
+            self.refuse_unused(["loss_kwargs"], f"with loss '{self.loss}'; it is for your own function")
+        elif not is_import_path(self.loss):
+            known = ", ".join(DPO_LOSSES)
+            raise ValueError(f"loss: expected {known} or module:function.{suggestion(self.loss, DPO_LOSSES)}")
+        return self
+
+    def user_loss(self) -> UserFunction | None:
+        """This imports the user's code. Validation does not, so that a stored run opens without that code."""
+        if self.loss in DPO_LOSSES:
+            return None
+        return UserFunction(self.loss, "dpo.loss", _DPO_LOSS_INPUTS, ["log_metric"], self.loss_kwargs)
 
 
 class IlqlConfig(Section):

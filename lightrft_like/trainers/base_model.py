@@ -7,6 +7,7 @@ never trains.
 import copy
 import logging
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,10 @@ import transformers
 from lightrft_like.config import ModelConfig
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.errors import UserError, first_line
+from lightrft_like.runs.folder import RunFolder
 from lightrft_like.runs.model_fingerprints import model_fingerprints, refuse_other_model
 from lightrft_like.runs.results import publish_result, start_draft
+from lightrft_like.runs.state import DamagedCheckpoint, list_checkpoints
 
 log = logging.getLogger(__name__)
 # The classes that a saved folder can name: transformers' own, and those that it has loaded as remote code.
@@ -48,15 +51,17 @@ class ModelInMemory:
             self.model.generation_config.to_json_file(folder / transformers.utils.GENERATION_CONFIG_NAME)
         processor.save_pretrained(folder)
 
-    def store_as_base(self, config: ModelConfig, checkpoint: Path | None) -> None:
-        """Save it at `config.path`. A run that has a `checkpoint` keeps its base, and refuses any other model."""
+    def store_as_base(self, config: ModelConfig, run: RunFolder) -> None:
+        """Save it at `config.path`. A run that has trained keeps its base, and refuses any other model."""
         folder = Path(config.path).expanduser()
+        checkpoints = list_checkpoints(run.checkpoints)
+        has_trained = bool(checkpoints) or run.model.exists()
         draft = start_draft(folder)
         try:
             self.save(draft)
-            if checkpoint:
-                _refuse_other_base(config.model_copy(update={"path": str(draft)}), checkpoint)
-            if not (checkpoint and folder.is_dir()):
+            if checkpoints:
+                _refuse_other_base(config.model_copy(update={"path": str(draft)}), checkpoints)
+            if not has_trained or not folder.is_dir():
                 publish_result(folder, "a model that was passed from Python")
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -95,7 +100,11 @@ def _check_model(model: Any) -> None:
         raise UserError("model: its weights are quantized; pass the unquantized model, and set model.load_in_4bit")
 
 
-def _refuse_other_base(config: ModelConfig, checkpoint: Path) -> None:
+def _refuse_other_base(config: ModelConfig, checkpoints: list[Path]) -> None:
     pretrained = Pretrained(config)
+    fingerprints = model_fingerprints(config, pretrained)
     remedy = "pass the model that the run began with, or use a new folder"
-    refuse_other_model(model_fingerprints(config, pretrained), pretrained, checkpoint, remedy)
+    for checkpoint in reversed(checkpoints):
+        with suppress(DamagedCheckpoint):  # the damage is reported when a checkpoint is chosen
+            refuse_other_model(fingerprints, pretrained, checkpoint, remedy)
+            return

@@ -3,17 +3,27 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightrft_like.algorithms.preferences import TIE, agreement, bradley_terry, dpo_loss, winners_lead
+from lightrft_like.algorithms.preferences import (
+    TIE,
+    agreement,
+    bradley_terry,
+    chosen_and_rejected,
+    dpo_loss,
+    winners_lead,
+)
+from lightrft_like.config.user_functions import UserFunction
 from lightrft_like.data.types import Group
 from lightrft_like.data.validation import Survey
 from lightrft_like.errors import UserError
 from lightrft_like.experience.dispatcher import Dispatcher
+from lightrft_like.experience.logged import LoggedMeans, logged_means
 from lightrft_like.models.batching import fed
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.runs.files import Record
@@ -121,6 +131,8 @@ class DpoTrainer(PairTrainer):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.config = job.config.dpo
+        self._user_loss = self.config.user_loss()
+        self._logged = LoggedMeans("dpo.loss")
 
     def load(self, models: ModelLoader) -> None:
         super().load(models)
@@ -135,8 +147,45 @@ class DpoTrainer(PairTrainer):
             scores = self.config.beta * (logprobs - reference_logprobs)[..., None]
             labels = self._labels(pairs, scores)
             lengths = scores.new_tensor([[side.trained for side in pair.rollouts] for pair in pairs]).view(-1, 2, 1)
-            losses = dpo_loss(scores / self.config.beta, lengths, labels, self.config)
+            if self._user_loss is None:
+                losses = dpo_loss(scores / self.config.beta, lengths, labels, self.config)
+            elif pairs:
+                losses = self._user_losses(self._user_loss, logprobs, reference_logprobs, lengths[..., 0], labels)
+            else:  # a filler batch only keeps this rank in step with the others' backward passes
+                losses = scores[:, 0]
             yield PairBatch(scores, labels, losses)
+
+    def forward_backward(self, dispatcher: Dispatcher, groups: list[Group]) -> Sums:
+        sums = dict(super().forward_backward(dispatcher, groups))
+        if self._user_loss:
+            sums |= dispatcher.sum(self._logged.take())
+        return sums
+
+    def metrics(self, sums: Sums) -> Record:
+        return super().metrics(sums) | {f"logged/{name}": mean for name, mean in logged_means(dict(sums)).items()}
+
+    def _user_losses(
+        self, function: UserFunction, logprobs: Tensor, reference_logprobs: Tensor, lengths: Tensor, labels: Tensor
+    ) -> Tensor:
+        """From [pairs, 2] in the order of the data's sides, and the labels, to [pairs, 1]."""
+        chosen, rejected = chosen_and_rejected(logprobs, labels)
+        reference_chosen, reference_rejected = chosen_and_rejected(reference_logprobs, labels)
+        chosen_lengths, rejected_lengths = chosen_and_rejected(lengths, labels)
+        losses = function(
+            chosen_logprobs=chosen,
+            rejected_logprobs=rejected,
+            reference_chosen_logprobs=reference_chosen,
+            reference_rejected_logprobs=reference_rejected,
+            chosen_lengths=chosen_lengths,
+            rejected_lengths=rejected_lengths,
+            beta=self.config.beta,
+            log_metric=partial(self._logged.add, weight=len(chosen)),  # a single number is taken as the batch's mean
+        )
+        if not (isinstance(losses, Tensor) and losses.shape == chosen.shape):
+            raise UserError("dpo.loss must return a tensor with one loss per pair; the trainer takes their mean")
+        if logprobs.requires_grad and not losses.requires_grad:
+            raise UserError("dpo.loss has no gradient; compute it from `chosen_logprobs` or `rejected_logprobs`")
+        return losses[:, None]
 
 
 def _summed_logprobs(

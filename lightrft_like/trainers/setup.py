@@ -27,7 +27,6 @@ from lightrft_like.models.loading import empty_model
 from lightrft_like.runs.files import Record, read_records
 from lightrft_like.runs.folder import RunFolder
 from lightrft_like.runs.progress import messages_shown
-from lightrft_like.runs.state import list_checkpoints
 from lightrft_like.strategies import Footprint, make_strategy
 from lightrft_like.trainers.ilql import IlqlTrainer
 from lightrft_like.trainers.job import Job, Trainer
@@ -60,19 +59,14 @@ def run(plan: Plan, data: Any, eval_data: Any) -> Result:
         try:
             world.on_main(lambda: folder.claim(config))
             folder.check_shared(world)
-            world.on_main(lambda: _store_base_model(plan, folder))
+            if in_memory := plan.model_in_memory:
+                world.on_main(lambda: in_memory.store_as_base(config.model, folder))
             job = make_job(config, world, data, eval_data)
             with closing(make_trainer(plan, job)) as trainer:
                 Loop(trainer, folder, plan).run()
             return Result(folder.path, folder.model, world.on_main(lambda: read_records(folder.metrics)))
         finally:
             folder.release()
-
-
-def _store_base_model(plan: Plan, folder: RunFolder) -> None:
-    if plan.model_in_memory:
-        checkpoints = list_checkpoints(folder.checkpoints)
-        plan.model_in_memory.store_as_base(plan.config.model, checkpoints[-1] if checkpoints else None)
 
 
 def make_trainer(plan: Plan, job: Job) -> Trainer:
