@@ -107,17 +107,11 @@ def test_a_users_dpo_loss_equals_trls_robust_one_whichever_side_wins(terse, tmp_
         log_metric("chosen_length", chosen_lengths)
         return (noise * logsigmoid(-logits) - (1 - noise) * logsigmoid(logits)) / (1 - 2 * noise)
 
-    rows = [
-        {"prompt": row["prompt"], "response_0": row["rejected"], "response_1": row["chosen"], "better_response_id": 1}
-        if index % 2
-        else {
-            "prompt": row["prompt"],
-            "response_0": row["chosen"],
-            "response_1": row["rejected"],
-            "better_response_id": 0,
-        }
-        for index, row in enumerate(PAIRS)
-    ]
+    rows = []
+    for index, row in enumerate(PAIRS):
+        winner, loser = ("a", "b") if index % 2 else ("b", "a")
+        responses = {f"response_{winner}": row["chosen"], f"response_{loser}": row["rejected"]}
+        rows.append({"prompt": row["prompt"], "winner": winner, **responses})
     options = {"dpo__loss": robust, "dpo__loss_kwargs": {"noise": 0.2}, "dpo__beta": 0.3, "run__max_steps": None}
     before, line = offline(
         "dpo", terse, tmp_path / "ours", rows, rows, strategy__max_tokens_per_batch=64, **options
