@@ -16,7 +16,7 @@ def seconds(algorithm: str, rows: list[dict[str, str]], shared: bool) -> float:
     """Of the second step. The reward is a hash, so that no sample is skipped."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        nullcontext() if shared else mock.patch.object(backbone, "reused", lambda *_: nullcontext()),
+        nullcontext() if shared else mock.patch.object(backbone, "reusing_frozen_layers", lambda *_: nullcontext()),
     ):
         config = {
             "model": {"path": "HuggingFaceTB/SmolLM2-135M-Instruct", "train_layers": 2},

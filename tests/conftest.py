@@ -51,4 +51,4 @@ def gradients(monkeypatch):
 def without_cpu_kernels(monkeypatch):
     """Runs a test on the torch code that GPUs use, in this process and in any that it starts."""
     monkeypatch.setenv("LIGHTRFT_CPU_KERNELS", "0")
-    monkeypatch.setattr(kernels, "AVAILABLE", False)
+    monkeypatch.setattr(kernels.cpu, "ENABLED", False)

@@ -34,10 +34,12 @@ from lightrft_like.data.types import Group, Prompt
 from lightrft_like.engines import sampling
 from lightrft_like.engines.base import Request
 from lightrft_like.engines.native import engine as native
-from lightrft_like.engines.native import kv_cache as cache
-from lightrft_like.engines.native.cuda_graphs import Recorder
-from lightrft_like.models import flash, fused, probe
+from lightrft_like.engines.native.cuda_graphs import GraphRecorder
+from lightrft_like.kernels.cuda import flash
+from lightrft_like.kernels.pytorch import decode_attention
+from lightrft_like.models import fused, probe
 from lightrft_like.models.batching import Packer
+from lightrft_like.models.gradient_checkpointing import checkpoint_layers
 from lightrft_like.strategies import InitialWeights, base
 
 PROMPTS = [group.prompt for group in random_groups([(3, []), (8, []), (1, []), (17, []), (5, [])])]
@@ -67,20 +69,23 @@ def test_a_kernel_is_refused_if_it_aligns_its_mask_otherwise_or_cannot_run():
     cpu = torch.device("cpu")
     assert flash.fault_of(varlen, cpu, 4, 2, 16) is None
     assert "differs" in flash.fault_of(lambda *given, **named: varlen(*given, **named, aligned=0), cpu, 4, 2, 16)
-    assert "_flash_attention_forward" in flash.fault_of(flash._torch_kernel, cpu, 4, 2, 16)
+    assert "_flash_attention_forward" in flash.fault_of(flash.torch_varlen, cpu, 4, 2, 16)
 
 
 def test_torch_accepts_the_calls_that_only_a_gpu_can_run():
     query, key = (torch.empty(1, heads, 9, 64, dtype=torch.bfloat16, device="meta") for heads in (4, 2))
-    spans = flash.Spans.of([[3, 2, 4]], query.device)
-    output = spans.attend(flash._torch_kernel, query.requires_grad_(), key, key, 0.125)
+    spans = flash.VarlenSequences.of([[3, 2, 4]], query.device)
+    output = spans.attend(flash.torch_varlen, query.requires_grad_(), key, key, 0.125)
     assert output.shape == (1, 9, 4, 64) and output.requires_grad
     with FakeTensorMode():
         keys = torch.empty(2, 9, 64, dtype=torch.bfloat16, device="cuda")
-        assert cache._scores(keys, keys).dtype == torch.float32
+        assert decode_attention._fp32_scores(keys, keys).dtype == torch.float32
 
 
-def test_only_modules_that_compute_the_known_thing_are_fused():
+@pytest.mark.parametrize("cpu_kernels", [True, False])
+def test_only_modules_that_compute_the_known_thing_are_fused(cpu_kernels, monkeypatch):
+    monkeypatch.setattr(kernels.cpu, "ENABLED", cpu_kernels)
+
     class Shifted(LlamaRMSNorm):
         def forward(self, states):
             return super().forward(states) / self.weight * (1 + self.weight)
@@ -92,19 +97,11 @@ def test_only_modules_that_compute_the_known_thing_are_fused():
     silu, gelu = (transformers.LlamaConfig(**tiny._SIZES, hidden_act=name) for name in ("silu", "gelu"))
     parts = torch.nn.Sequential(LlamaRMSNorm(32), LlamaMLP(silu), Shifted(32), Clamped(silu), LlamaMLP(gelu))
     parts.extend(ACT2FN[name] for name in ("gelu_pytorch_tanh", "gelu_new", "gelu", "quick_gelu", "gelu_10"))
-    fused.fuse(parts)
-    assert ["forward" in vars(part) for part in parts] == [
-        True,
-        True,
-        False,
-        False,
-        False,
-        True,
-        True,
-        False,
-        False,
-        False,
-    ]
+    fused.fuse(parts, torch.device("cpu"), torch.float32)
+    # Without kernels, only the gated MLP gains: it saves less for the backward pass.
+    assert [index for index, part in enumerate(parts) if "forward" in vars(part)] == (
+        [0, 1, 5, 6] if cpu_kernels else [1]
+    )
 
 
 @given(st.lists(st.sampled_from([0.0, 1e-9, 0.3, 1.0]), min_size=1, max_size=400), st.floats(0, 1, exclude_max=True))
@@ -117,15 +114,15 @@ def test_the_draw_in_two_levels_is_the_inverse_of_the_cdf(masses, uniform):
     assert greedy == weights[1].argmax()
 
 
-class Tracer(Recorder):
+class Tracer(GraphRecorder):
     """Like a CUDA graph, a trace replays operations on fixed tensors, and fails if the host reads one."""
 
-    _waiting_refused = staticmethod(nullcontext)
+    _host_syncs_refused = staticmethod(nullcontext)
 
     def __init__(self):
         self.usable, self.recordings, self.replays = True, 0, 0
 
-    def _captured(self, step):
+    def _capture(self, step):
         state, self.recordings = step.args[0], self.recordings + 1
         before = [tensor.clone() for tensor in state]
         graph = make_fx(lambda: step())()
@@ -152,8 +149,8 @@ def sampled(path, recorder, **settings):
     [("llama-tied", {}), ("gemma2-softcap", {"cache_gb": 1e-4}), ("gpt2-learned-positions", {"top_p": 0.9})],
 )
 def test_a_recorded_step_gives_the_same_samples(text_model, name, settings, monkeypatch):
-    tracer, expected = Tracer(), sampled(text_model(name), Recorder(torch.device("cpu")), **settings)
-    monkeypatch.setattr(kernels, "AVAILABLE", False)  # as on a GPU
+    tracer, expected = Tracer(), sampled(text_model(name), GraphRecorder(torch.device("cpu")), **settings)
+    monkeypatch.setattr(kernels.cpu, "ENABLED", False)  # as on a GPU
     found = sampled(text_model(name), tracer, **settings)
     assert tracer.recordings <= 2 and tracer.replays > 30
     assert [r.ids for r in found] == [r.ids for r in expected] and len({len(r.ids) for r in found}) > 4
@@ -164,7 +161,7 @@ def test_a_recorded_step_gives_the_same_samples(text_model, name, settings, monk
 
 def test_a_model_that_makes_the_host_wait_decodes_without_a_graph(llama):
     class Refusing(Tracer):
-        def _waiting_refused(self):
+        def _host_syncs_refused(self):
             def refuse(*_):
                 raise RuntimeError("called a synchronizing CUDA operation")
 
@@ -173,7 +170,9 @@ def test_a_model_that_makes_the_host_wait_decodes_without_a_graph(llama):
             )
 
     recorder = Refusing()
-    assert [r.ids for r in sampled(llama, recorder)] == [r.ids for r in sampled(llama, Recorder(torch.device("cpu")))]
+    assert [r.ids for r in sampled(llama, recorder)] == [
+        r.ids for r in sampled(llama, GraphRecorder(torch.device("cpu")))
+    ]
     assert not recorder.usable and not recorder.recordings
 
 
@@ -198,7 +197,7 @@ def update_after_sampling(path, prompts, trains, new_tokens=5, **settings):
 
 
 def assert_reuse_changes_only_the_work(path, prompts, monkeypatch, **settings):
-    monkeypatch.setattr(native, "_KEEPING_PAYS_FROM", 1)
+    monkeypatch.setattr(native, "_MIN_PROMPT_COST_TO_KEEP", 1)
     kept, plain = (update_after_sampling(path, prompts, trains, **settings) for trains in (True, False))
     assert relative_error(kept[0], plain[0]) < 1e-5 and relative_error(kept[1], plain[1]) < 1e-4
     assert plain[2] - kept[2] == sum(len(prompt.ids) - 1 for i, prompt in enumerate(prompts) if i != 1)
@@ -297,7 +296,7 @@ def test_the_budget_from_free_memory_holds_what_a_pass_saves(text_model, name, c
     backbone, saved, spare = learner.module.backbone, {}, 20 * 2**20
     backbone.token_bytes = probe.measure_token_bytes(backbone, torch.float32)
     if checkpoints:
-        backbone.checkpoint_layers()
+        checkpoint_layers(backbone)
     tokens = learner.tokens_within(base._HEAD_BYTES + spare)
 
     def note(tensor):

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from torch.nn.functional import gelu, rms_norm, scaled_dot_product_attention, silu
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from lightrft_like import kernels
 from lightrft_like.data.types import Group
 from lightrft_like.engines.base import Request
+from lightrft_like.kernels import cpu, rotary
 
-pytestmark = pytest.mark.skipif(not kernels.AVAILABLE, reason="the kernels are for x86 Linux")
+pytestmark = pytest.mark.skipif(not cpu.ENABLED, reason="the kernels are for x86 Linux")
 THREADS, DIMS = st.integers(1, 3), st.sampled_from([16, 48, 256])
 
 
@@ -48,7 +48,7 @@ def assert_same_with_gradients(ours, stock, *inputs, tolerance=2e-5):
 def test_a_projection_is_the_product(rows, inputs, outputs, threads):
     start(threads)
     states, weight = torch.randn(1, inputs, rows).mT, torch.randn(inputs, outputs).T
-    found = kernels.products.Projection(weight)(states)
+    found = cpu.products.PackedLinear(weight)(states)
     torch.testing.assert_close(found.double(), states.double() @ weight.double().T, atol=1e-4, rtol=0)
 
 
@@ -56,19 +56,25 @@ def test_a_projection_is_the_product(rows, inputs, outputs, threads):
 @given(st.integers(0, 9), DIMS, THREADS)
 def test_norms_and_activations(rows, width, threads):
     start(threads)
-    states, other, ours = torch.randn(2, width, rows).mT * 3, torch.randn(2, rows, width), kernels.rowwise
-    norms = (lambda x, w: ours.norm(x, w, 1e-2)), (lambda x, w: rms_norm(x, [width], w, 1e-2))
+    states, other, ours = torch.randn(2, width, rows).mT * 3, torch.randn(2, rows, width), cpu.rowwise
+    norms = (lambda x, w: ours.RmsNorm.run(x, w, 1e-2)), (lambda x, w: rms_norm(x, [width], w, 1e-2))
     assert_same_with_gradients(*norms, states, torch.randn(width))
-    assert_same_with_gradients(lambda x, y: ours.activate(ours.SILU, x, y), lambda x, y: silu(x) * y, states, other)
-    assert_same_with_gradients(lambda x: ours.activate(ours.GELU, x), lambda x: gelu(x, approximate="tanh"), states)
+    assert_same_with_gradients(
+        lambda x, y: ours.Activation.run(ours.SILU, x, y), lambda x, y: silu(x) * y, states, other
+    )
+    assert_same_with_gradients(
+        lambda x: ours.Activation.run(ours.GELU, x, None), lambda x: gelu(x, approximate="tanh"), states
+    )
 
 
 def test_activations_hold_far_from_zero_and_keep_a_nan():
-    ours, sizes = kernels.rowwise, torch.logspace(-8, 6, 800)
+    ours, sizes = cpu.rowwise, torch.logspace(-8, 6, 800)
     states = torch.cat([sizes, -sizes])
-    assert_same_with_gradients(lambda x: ours.activate(ours.SILU, x), silu, states, tolerance=2e-6)
-    assert_same_with_gradients(lambda x: ours.activate(ours.GELU, x), lambda x: gelu(x, approximate="tanh"), states)
-    assert ours.activate(ours.SILU, torch.full((16,), math.nan)).isnan().all()
+    assert_same_with_gradients(lambda x: ours.Activation.run(ours.SILU, x, None), silu, states, tolerance=2e-6)
+    assert_same_with_gradients(
+        lambda x: ours.Activation.run(ours.GELU, x, None), lambda x: gelu(x, approximate="tanh"), states
+    )
+    assert ours.Activation.run(ours.SILU, torch.full((16,), math.nan), None).isnan().all()
 
 
 @settings(max_examples=30)
@@ -76,16 +82,16 @@ def test_activations_hold_far_from_zero_and_keep_a_nan():
 def test_rotation_is_that_of_transformers(rows, heads, tokens, dim, threads):
     start(threads)
     angles, states = torch.randn(2, rows, tokens, dim), torch.randn(rows, heads, tokens, dim)
-    assert kernels.rotary.fits(states, *angles) and not kernels.rotary.fits(states, *angles[..., :16])
-    ours, stock = (lambda x: kernels.rotary.rotate(x, *angles)), (lambda x: apply_rotary_pos_emb(x, x, *angles)[0])
+    assert rotary.fits(states, *angles) and not rotary.fits(states, *angles[..., :16])
+    ours, stock = (lambda x: rotary.rotate(x, *angles)), (lambda x: apply_rotary_pos_emb(x, x, *angles)[0])
     assert_same_with_gradients(ours, stock, states)
 
 
 @pytest.mark.parametrize(("name", "calls"), [("llama-tied", 4), ("cohere-logit-scale", 0), ("phi-head-bias", 0)])
 def test_only_whole_heads_paired_by_halves_are_rotated_by_the_kernel(tmp_path, monkeypatch, name, calls):
-    path, made, rotate = tiny.save_text_model(tmp_path, name, hidden_size=128, head_dim=32), [], kernels.rotary.rotate
+    path, made, rotate = tiny.save_text_model(tmp_path, name, hidden_size=128, head_dim=32), [], rotary.rotate
     actor, (group,) = actor_of(path), random_groups([(5, [9])])
-    monkeypatch.setattr(kernels.rotary, "rotate", lambda *given: made.append(1) or rotate(*given))
+    monkeypatch.setattr(rotary, "rotate", lambda *given: made.append(1) or rotate(*given))
     expected = stock_logprobs(stock_model(path), group.prompt.ids, group.rollouts[0].ids)
     assert not made  # the class is as it was
     torch.testing.assert_close(actor([group])[0], expected, atol=1e-3, rtol=0)
@@ -111,9 +117,9 @@ def test_attention_over_a_row_is_masked_attention(row, heads, group, dim, thread
     start(threads)
     groups, absent = [own for own, _ in row], [(own[0] - 1) * kept for own, kept in row]
     present = flat(torch.arange(sum(own)) >= missing for own, missing in zip(groups, absent, strict=True))
-    mask, table, scale = allowed(groups)[present], kernels.attention.table_of(groups, absent), 2 / dim**0.5
+    mask, table, scale = allowed(groups)[present], cpu.attention.row_spans(groups, absent), 2 / dim**0.5
     assert_same_with_gradients(
-        lambda *inputs: kernels.attention.RowAttention.apply(*inputs, table, scale),
+        lambda *inputs: cpu.attention.RowAttention.apply(*inputs, table, scale),
         lambda *inputs: scaled_dot_product_attention(*inputs, mask, scale=scale, enable_gqa=True).transpose(1, 2),
         torch.randn(1, heads * group, len(mask), dim),
         *torch.randn(2, 1, len(present), heads, dim).transpose(2, 3),
@@ -132,7 +138,7 @@ def test_decoding_reads_only_a_rows_spans_and_writes_only_its_new_token(rows, gr
             store[:, slot, :, :length].normal_()
     query, new, after = torch.randn(1, 2 * group, count, dim), torch.randn(2, 1, 2, count, dim), responses.clone()
     table = torch.tensor([(row, s * 2 * 130, lengths[s], row * 2 * 200, n) for row, (s, n) in enumerate(rows)])
-    found = kernels.attention.decode(query, *new, table[torch.randperm(count)], list(prompts), list(responses), 0.1)
+    found = cpu.attention.decode(query, *new, table[torch.randperm(count)], list(prompts), list(responses), 0.1)
     for row, (slot, length) in enumerate(rows):
         after[:, row, :, length - 1] = new[:, 0, :, row]
         seen = torch.cat([prompts[:, slot, :, : lengths[slot]], after[:, row, :, :length]], 2)
@@ -142,11 +148,11 @@ def test_decoding_reads_only_a_rows_spans_and_writes_only_its_new_token(rows, gr
 
 
 def test_attention_keeps_a_nan_and_bears_huge_scores():
-    query, table = torch.randn(1, 1, 200, 16) * 1e4, kernels.attention.table_of([[200]], [0])
-    found = kernels.attention.RowAttention.apply(query, query, query, table, 1.0)
+    query, table = torch.randn(1, 1, 200, 16) * 1e4, cpu.attention.row_spans([[200]], [0])
+    found = cpu.attention.RowAttention.apply(query, query, query, table, 1.0)
     torch.testing.assert_close(found[:, :, 0], scaled_dot_product_attention(*[query] * 3, is_causal=True, scale=1.0)[0])
     keys = query.index_fill(2, torch.tensor([0]), math.nan)
-    assert kernels.attention.RowAttention.apply(query, keys, query, table, 1.0).isnan().all()
+    assert cpu.attention.RowAttention.apply(query, keys, query, table, 1.0).isnan().all()
 
 
 def test_a_rollout_and_its_gradient_are_the_same_without_the_kernels(tmp_path, monkeypatch):
@@ -154,15 +160,15 @@ def test_a_rollout_and_its_gradient_are_the_same_without_the_kernels(tmp_path, m
         tmp_path, random=False, hidden_size=256, intermediate_size=256, head_dim=32, attention_bias=True
     )
     prompts, results, used = [group.prompt for group in random_groups([(3, []), (120, [])])], [], set()
-    owners = dict.fromkeys(["decode", "table_of"], kernels.attention) | {
-        "Projection": kernels.products,
-        "rotate": kernels.rotary,
+    owners = dict.fromkeys(["decode", "row_spans"], cpu.attention) | {
+        "PackedLinear": cpu.products,
+        "rotate": rotary,
     }
-    for name, owner in (owners | dict.fromkeys(["norm", "activate"], kernels.rowwise)).items():
+    for name, owner in (owners | dict.fromkeys(["_norm", "_activate"], cpu.rowwise)).items():
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *given, name=name, real=real: used.add(name) or real(*given))
     for available in (True, False):
-        monkeypatch.setattr(kernels, "AVAILABLE", available)
+        monkeypatch.setattr(cpu, "ENABLED", available)
         start(2)
         used.clear()
         engine, learner = engine_of(
@@ -177,7 +183,9 @@ def test_a_rollout_and_its_gradient_are_the_same_without_the_kernels(tmp_path, m
 
 
 def test_kernels_run_where_no_folder_can_be_written():
-    code = "import torch, lightrft_like.kernels as k; print(k.rowwise.norm(torch.ones(16), torch.ones(16), 3.0).sum())"
+    code = (
+        "import torch, lightrft_like.kernels as k; print(k.rms_norm(torch.ones(16), torch.ones(16), 3.0, None).sum())"
+    )
     # With this as the only place to look, and no such folder named, Numba finds none.
     environment = os.environ | {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "tensor(8.)\n"
@@ -192,9 +200,9 @@ def test_a_request_cannot_outgrow_the_cache(llama):
 
 def test_what_a_kernel_cannot_do_is_refused():
     states, weight = torch.randn(2, 16, requires_grad=True), torch.ones(16)
-    (first,) = torch.autograd.grad(kernels.rowwise.norm(states, weight, 1.0).exp().sum(), states, create_graph=True)
+    (first,) = torch.autograd.grad(cpu.rowwise.RmsNorm.run(states, weight, 1.0).exp().sum(), states, create_graph=True)
     with pytest.raises(RuntimeError, match="twice"):
         first.sum().backward()
     weight.untyped_storage().resize_(0)
     with pytest.raises(AssertionError):
-        kernels.rowwise.norm(states, weight, 1.0)
+        cpu.rowwise.RmsNorm.run(states, weight, 1.0)

@@ -19,7 +19,9 @@ from hypothesis import strategies as st
 
 from lightrft_like import UserError, kernels
 from lightrft_like.config import ModelConfig
-from lightrft_like.models import attention, compiled, head, probe
+from lightrft_like.kernels.pytorch import compiled
+from lightrft_like.kernels.types import HeadShape, MaskRule
+from lightrft_like.models import head, probe
 from lightrft_like.models.batching import Packer, rollouts_of
 
 SHAPES = [(9, [4, 1, 11]), (1, [3]), (6, [7, 2])]
@@ -79,7 +81,7 @@ def test_only_masked_tokens_are_trained(llama):
 
 def test_the_probe_catches_an_ignored_window_longer_than_itself(tmp_path, monkeypatch):
     path = tiny.save_text_model(tmp_path, "mistral-window", sliding_window=400)
-    monkeypatch.setattr(attention.MaskRule, "allows", lambda _, queries, keys: keys <= queries)
+    monkeypatch.setattr(MaskRule, "allows", lambda _, queries, keys: keys <= queries)
     actor = actor_of(path)
     assert not actor.backbone.shared
     assert actor.backbone.text_config.sliding_window == 400
@@ -88,7 +90,7 @@ def test_the_probe_catches_an_ignored_window_longer_than_itself(tmp_path, monkey
 
 
 def test_the_probe_catches_undeclared_recurrence(text_model, monkeypatch):
-    monkeypatch.setattr(probe, "_other_layers", lambda _: None)
+    monkeypatch.setattr(probe, "_unsupported_layers", lambda _: None)
     assert not actor_of(text_model("lfm2-hybrid")).backbone.shared
 
 
@@ -107,14 +109,14 @@ def test_the_critic_reads_the_state_before_each_token(text_model, name):
     assert relative_error(critic(groups), critic.value(torch.cat(states))[:, 0]) < 1e-5
 
 
-@pytest.mark.parametrize("shape", [head.HeadShape(1001), head.HeadShape(997, 0.5, 30.0)])
+@pytest.mark.parametrize("shape", [HeadShape(1001), HeadShape(997, 0.5, 30.0)])
 @pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_the_tiled_head_is_exact_with_large_logits_and_an_odd_vocabulary(shape, compiles, monkeypatch, caplog):
     monkeypatch.setitem(head._TILE_ELEMENTS, "cpu", 1)
     monkeypatch.setitem(head._KEPT_ELEMENTS, "cpu", 9 * 512)  # two of the four tiles
     monkeypatch.setattr(compiled, "DEVICES", {"cpu"} if compiles else set())
     if compiles:  # as on a GPU
-        monkeypatch.setattr(kernels, "AVAILABLE", False)
+        monkeypatch.setattr(kernels.cpu, "ENABLED", False)
     torch.manual_seed(0)
     inputs = [torch.randn(9, 16), torch.randn(1001, 16), 120 + torch.randn(1001)]
     targets = torch.tensor([0, 255, 256, 996, 5, 6, 700, 768, 767])

@@ -209,17 +209,19 @@ def test_policy_reference_and_critic_share_one_pass_through_the_trunk(media_mode
         "algorithm__name": "ppo",
         "optim__updates_per_step": 2,
     }
-    passes, reused = [], backbone.reused
+    passes, reused = [], backbone.reusing_frozen_layers
 
     def counting(trunk, batch, origin):
         passes.append(all((origin, r) in group.prompt.tower_outputs for group in batch for r in group.rollouts))
         return reused(trunk, batch, origin)
 
-    monkeypatch.setattr(backbone, "reused", counting)
+    monkeypatch.setattr(backbone, "reusing_frozen_layers", counting)
     launch.train_case(**case, folder=tmp_path / "shared")
     assert passes == [False, *[True] * 6] * 2
     monkeypatch.setattr(
-        backbone, "reused", lambda *_: torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()
+        backbone,
+        "reusing_frozen_layers",
+        lambda *_: torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad(),
     )
     launch.train_case(**case, folder=tmp_path / "frozen")
     for key in ("kl", "grad_norm", "critic_grad_norm"):

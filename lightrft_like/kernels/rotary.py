@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from lightrft_like.kernels import LANES
-from lightrft_like.kernels.launch import blank, kernel, share
-from lightrft_like.kernels.vectors import load, store
+from lightrft_like.kernels.cpu import LANES
+from lightrft_like.kernels.cpu.launch import empty_output, kernel, thread_range
+from lightrft_like.kernels.cpu.vectors import load, store
 
 
 @kernel
-def _rotate(packed: Any) -> None:
-    output, states, cos, sin, tokens, heads, dim, back = packed[0]
+def _rotate(arguments: Any) -> None:
+    output, states, cos, sin, tokens, heads, dim, back = arguments[0]
     half = dim // 2
-    for index in share(tokens * heads, 1):
+    for index in thread_range(tokens * heads, 1):
         for column in range(0, half, LANES):
             at, angle = index * dim + column, index // heads * dim + column
             low, high = load(states + at), load(states + at + half)
@@ -39,7 +39,7 @@ def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _rotated(states: Tensor, cos: Tensor, sin: Tensor, back: int = 0) -> Tensor:
-    (rows, tokens, heads, dim), output = states.shape, blank(states)
+    (rows, tokens, heads, dim), output = states.shape, empty_output(states)
     _rotate(output, states.contiguous(), cos.contiguous(), sin.contiguous(), rows * tokens, heads, dim, back)
     return output
 
@@ -52,6 +52,6 @@ class _Rotation(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
-        return _rotated(upstream, cos, sin, 1), None, None
+        return _rotated(d_output, cos, sin, 1), None, None

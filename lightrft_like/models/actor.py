@@ -1,11 +1,12 @@
-"""The heads on a backbone. Their `forward` is the root that a strategy wraps."""
+"""The policy and the critic: a backbone with a head. Their `forward` is the root that a strategy wraps."""
 
 import torch
 from torch import Tensor, nn
 
+from lightrft_like.kernels.types import HeadShape
 from lightrft_like.models.backbone import Backbone
 from lightrft_like.models.batching import MicroBatch
-from lightrft_like.models.head import HeadShape, token_logprobs
+from lightrft_like.models.head import token_logprobs
 from lightrft_like.models.lora import head_operands
 
 
@@ -18,34 +19,38 @@ class Actor(nn.Module):
     def forward(
         self, batch: MicroBatch, temperature: float = 1.0, with_imbalance: bool = False
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Log-probs and entropies, each [trained tokens] in the order of the rollouts, and the experts' loss."""
-        found, head = self.backbone(batch, with_imbalance), self.backbone.model.get_output_embeddings()
-        logprobs, entropy = token_logprobs(*head_operands(head, found.states), found.targets, self.shape, temperature)
-        return found.whole(logprobs), found.whole(entropy), found.imbalance
+        """Log-probs and entropies, each [trained tokens] in the order of the rollouts, and the load-balancing loss."""
+        output = self.backbone(batch, with_imbalance)
+        states, weight, bias = head_operands(self.backbone.model.get_output_embeddings(), output.states)
+        logprobs, entropy = token_logprobs(states, weight, bias, output.targets, self.shape, temperature)
+        return output.gather(logprobs), output.gather(entropy), output.imbalance
 
     def logits(self, states: Tensor) -> Tensor:
-        """[sequences, hidden] -> [sequences, vocabulary], for sampling."""
+        """[sequences, hidden] -> [sequences, vocabulary] in fp32, for sampling."""
         projected = self.backbone.model.get_output_embeddings()(states)
-        return self.guided(self.shape.finish(projected[:, : self.shape.vocabulary], 1.0), states)
+        return self.apply_guidance(self.shape.logits(projected[:, : self.shape.vocabulary], 1.0), states)
 
-    def guided(self, logits: Tensor, states: Tensor) -> Tensor:
+    def apply_guidance(self, logits: Tensor, states: Tensor) -> Tensor:
+        """Lets a subclass shift `logits` [sequences, vocabulary] before sampling, as ILQL does."""
         return logits
 
 
 class Critic(nn.Module):
-    def __init__(self, backbone: Backbone, start: Tensor | None = None) -> None:
+    def __init__(self, backbone: Backbone, reward_head: Tensor | None = None) -> None:
+        """`reward_head` [heads, hidden] is a reward model's, for the value head to start from."""
         super().__init__()
         self.backbone = backbone
-        # From zero, the first advantages are the rewards, not the noise of a random head.
-        self.value = nn.Linear(backbone.drop_head(), 1, device=backbone.device)
+        hidden_size = backbone.drop_head()
+        self.value = nn.Linear(hidden_size, 1, device=backbone.device)
+        # Starting from zero, the first advantages are the rewards, not the noise of a random head.
         nn.init.zeros_(self.value.weight)
         nn.init.zeros_(self.value.bias)
-        if start is not None:  # a reward model's head, [heads, hidden]
-            self.value.weight.data.copy_(start.sum(0))
+        if reward_head is not None:
+            self.value.weight.data.copy_(reward_head.sum(0))
 
     def forward(self, batch: MicroBatch) -> Tensor:
         """The value of the state before each trained token, [trained tokens]."""
-        found = self.backbone(batch)
-        with torch.autocast(found.states.device.type, enabled=False):  # bf16 would round a value to two digits
-            values = nn.functional.linear(found.states.float(), self.value.weight.float(), self.value.bias.float())
-        return found.whole(values[:, 0])
+        output = self.backbone(batch)
+        with torch.autocast(output.states.device.type, enabled=False):  # bf16 would round a value to two digits
+            values = nn.functional.linear(output.states.float(), self.value.weight.float(), self.value.bias.float())
+        return output.gather(values[:, 0])

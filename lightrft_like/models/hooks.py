@@ -1,4 +1,4 @@
-"""Stepping into one module of one model for a while, without touching its class."""
+"""Temporary changes to one object, which leave its class and its other instances as they are."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +19,7 @@ def attribute_set(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def forward_replaced(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
+    """Within the block, calling `module` runs its hooks and then `forward`."""
     before = module.__dict__.get("forward", _ABSENT)
     module.__dict__["forward"] = forward
     try:

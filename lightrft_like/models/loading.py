@@ -15,14 +15,18 @@ from lightrft_like.data.pretrained import Pretrained, loading
 from lightrft_like.data.types import Prompt
 from lightrft_like.distributed import World
 from lightrft_like.errors import UserError, import_extra
+from lightrft_like.kernels.types import HeadShape
 from lightrft_like.models.actor import Actor, Critic
-from lightrft_like.models.backbone import Backbone, Path
+from lightrft_like.models.backbone import Backbone, Path, output_layer_prefix
+from lightrft_like.models.freezing import freeze_towers, train_only_top_layers
 from lightrft_like.models.fused import fuse
-from lightrft_like.models.head import HeadShape
-from lightrft_like.models.lora import add_adapter, base_layer, check_head, check_vocabulary
+from lightrft_like.models.gradient_checkpointing import checkpoint_layers
+from lightrft_like.models.lora import add_adapter, check_head, check_vocabulary
 from lightrft_like.models.probe import choose_path, measure_head, measure_token_bytes
 from lightrft_like.models.scalar import ScalarModel, stored_head
 from lightrft_like.models.seq2seq import Seq2SeqBackbone
+from lightrft_like.peft_internals import base_layer
+from lightrft_like.transformers_internals import model_from_config
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +34,16 @@ log = logging.getLogger(__name__)
 class ModelLoader:
     def __init__(self, config: ModelConfig, pretrained: Pretrained, samples: Sequence[Prompt], world: World) -> None:
         """`samples` are prompts with media, for the probe."""
-        self.config, self.pretrained, self.samples, self.world = config, pretrained, samples, world
-        self._findings: dict[str, tuple[HeadShape, Path]] = {}  # by path
+        self.config = config
+        self.pretrained = pretrained
+        self.samples = samples
+        self.world = world
+        # By model path, so that the actor, the reference and the critic are measured only once.
+        self._probed: dict[str, tuple[HeadShape, Path]] = {}
         self._token_bytes: dict[str, int] = {}
 
     def actor(self, dtype: torch.dtype = torch.float32) -> Actor:
-        """In fp32. `dtype` is what it will compute in."""
+        """Its weights are in fp32. `dtype` is what it will compute in."""
         return self._load(self.pretrained, dtype)
 
     def critic(self, dtype: torch.dtype = torch.float32) -> Critic:
@@ -49,42 +57,55 @@ class ModelLoader:
         return Critic(self._load(pretrained, dtype, headless=True).backbone, stored_head(pretrained, "last"))
 
     def scalar(self, settings: RewardModelConfig, dtype: torch.dtype = torch.float32) -> ScalarModel:
-        """It goes on from the stored head, if `model.path` is a reward model with these heads."""
+        """A reward model. It starts from the stored head if `model.path` is a reward model with these heads."""
         backbone = self._load(self.pretrained, dtype, headless=True).backbone
         return ScalarModel(backbone, settings, stored_head(self.pretrained, settings.pooling, settings.heads))
 
     def _load(self, pretrained: Pretrained, dtype: torch.dtype, headless: bool = False) -> Actor:
-        config, world = self.config, self.world
-        real = world.is_main or config.load_in_4bit
+        """A `headless` model will get another head in place of its output layer."""
+        config, world, path = self.config, self.world, pretrained.path
         with _all_cores(world):
-            quantised = _four_bits(pretrained, world.device) if config.load_in_4bit else {}
-            model = read_model(config, pretrained, headless, **quantised) if real else empty_model(config, pretrained)
-            for parameter in model.parameters():  # some constructors fix a table that `from_pretrained` frees again
-                parameter.requires_grad_(parameter.is_floating_point())
-            backbone = (Seq2SeqBackbone if pretrained.seq2seq else Backbone)(model, pretrained.multimodal)
-            if config.uses_lora:
-                self._adapt(backbone, real, headless)
-            # In eval mode, bitsandbytes repacks weights on some CPUs into a form that has no backward pass.
-            four_bit = [module.train() for module in model.modules() if type(module).__name__ == "Linear4bit"]
-            if pretrained.path not in self._findings:
-                self._findings[pretrained.path] = world.on_main(lambda: self._probe(backbone, pretrained))
-        for layer in four_bit:
-            layer.compute_dtype = dtype
-        shape, path = self._findings[pretrained.path]
-        backbone.take(path)
-        fuse(model)
+            backbone = self._build(pretrained, headless)
+            four_bit_layers = [module for module in backbone.modules() if type(module).__name__ == "Linear4bit"]
+            for layer in four_bit_layers:
+                layer.train()  # in eval mode, bitsandbytes repacks weights on some CPUs, and loses the backward pass
+            if path not in self._probed:
+                self._probed[path] = world.on_main(lambda: self._probe(backbone, pretrained))
+        for layer in four_bit_layers:
+            layer.compute_dtype = dtype  # type: ignore[assignment]  # the probe needed fp32
+        head_shape, attention_path = self._probed[path]
+        backbone.use_path(attention_path)
+        fuse(backbone.model, world.device, dtype)
         if config.freeze_towers:
-            backbone.freeze_towers()
+            freeze_towers(backbone)
         if config.train_layers:
-            backbone.freeze_trunk(config.train_layers)
+            train_only_top_layers(backbone, config.train_layers)
         if world.device.type == "cuda":
-            if pretrained.path not in self._token_bytes:
+            if path not in self._token_bytes:
                 with _all_cores(world):
-                    self._token_bytes[pretrained.path] = world.on_main(lambda: measure_token_bytes(backbone, dtype))
-            backbone.token_bytes = self._token_bytes[pretrained.path]
+                    self._token_bytes[path] = world.on_main(lambda: measure_token_bytes(backbone, dtype))
+            backbone.token_bytes = self._token_bytes[path]
         if config.gradient_checkpointing:
-            backbone.checkpoint_layers()
-        return Actor(backbone, shape)
+            checkpoint_layers(backbone)
+        return Actor(backbone, head_shape)
+
+    def _build(self, pretrained: Pretrained, headless: bool) -> Backbone:
+        config = self.config
+        # Other ranks get their weights from rank 0 later. Quantised weights cannot be sent, so each rank reads those.
+        with_weights = self.world.is_main or config.load_in_4bit
+        if with_weights:
+            options = _four_bit_options(self.world.device) if config.load_in_4bit else {}
+            model = read_model(config, pretrained, headless, **options)
+        else:
+            model = empty_model(config, pretrained)
+        # Some constructors freeze a table that `from_pretrained` unfreezes. All ranks must agree on what trains.
+        for parameter in model.parameters():
+            parameter.requires_grad_(parameter.is_floating_point())
+        backbone_class = Seq2SeqBackbone if pretrained.seq2seq else Backbone
+        backbone = backbone_class(model, pretrained.multimodal)
+        if config.uses_lora:
+            self._adapt(backbone, with_weights, headless)
+        return backbone
 
     def _adapt(self, backbone: Backbone, with_weights: bool, headless: bool) -> None:
         config, model = self.config, backbone.model
@@ -98,6 +119,7 @@ class ModelLoader:
 
     def _probe(self, backbone: Backbone, pretrained: Pretrained) -> tuple[HeadShape, Path]:
         device = self.world.device
+        # The probe runs on the GPU if the fp32 weights take less than half of its free memory.
         if device.type == "cuda" and 4 * backbone.model.num_parameters() < torch.cuda.mem_get_info(device)[0] / 2:
             backbone.to(device)
         actor = Actor(backbone, measure_head(backbone, pretrained.vocabulary))
@@ -109,26 +131,29 @@ class ModelLoader:
 def read_model(config: ModelConfig, pretrained: Pretrained, headless: bool = False, **options: Any) -> Any:
     """A `headless` model may come from a reward model's folder, which has no output layer."""
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # its table of unused weights; those that are missing are checked here
+    transformers.logging.set_verbosity_error()  # hides its table of unused weights; missing ones are checked below
     try:
         with loading(pretrained.key, pretrained.path):
             model, report = getattr(transformers, pretrained.model_class).from_pretrained(
                 pretrained.path,
-                config=_settings(pretrained),
+                config=_copied_config(pretrained),
                 dtype=torch.float32,
                 trust_remote_code=config.trust_remote_code,
                 output_loading_info=True,
-                **_attention(pretrained) | options,
+                **_attention_options(pretrained) | options,
             )
     finally:
         transformers.logging.set_verbosity(verbosity)
-    head = next((name for name, part in model.named_modules() if part is model.get_output_embeddings()), "")
-    if missing := sorted(name for name in report["missing_keys"] if not (headless and name.startswith(f"{head}."))):
+    missing = sorted(report["missing_keys"])
+    if headless:
+        missing = [name for name in missing if not name.startswith(output_layer_prefix(model))]
+    if missing:
         raise UserError(f"{pretrained.key}: '{pretrained.path}' lacks {len(missing)} weights, such as {missing[0]}")
     return model
 
 
-def _settings(pretrained: Pretrained) -> Any:
+def _copied_config(pretrained: Pretrained) -> Any:
+    """Each model gets a copy of the transformers configuration, since we switch its attention."""
     settings = type(pretrained.config).from_dict(pretrained.config.to_dict())
     settings.name_or_path = pretrained.path
     if hasattr(settings, "rescale_every"):
@@ -138,26 +163,25 @@ def _settings(pretrained: Pretrained) -> Any:
 
 def empty_model(config: ModelConfig, pretrained: Pretrained) -> Any:
     """Parameters on the meta device; buffers and other tensors are real."""
-    settings = _settings(pretrained)
-    kind = getattr(transformers, pretrained.model_class)
-    options = {"dtype": torch.float32, **_attention(pretrained)}
+    settings = _copied_config(pretrained)
+    model_class = getattr(transformers, pretrained.model_class)
+    options = {"dtype": torch.float32, **_attention_options(pretrained)}
+    # Initialising weights draws random numbers, which rank 0 does not draw when it reads them.
     with nn.modules.module.register_module_parameter_registration_hook(_to_meta), torch.random.fork_rng([]):
-        if hasattr(kind, "from_config"):
-            return kind.from_config(settings, trust_remote_code=config.trust_remote_code, **options)
-        return kind._from_config(settings, **options)
+        return model_from_config(model_class, settings, config.trust_remote_code, **options)
 
 
 def _to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
     return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
-def _attention(pretrained: Pretrained) -> dict[str, Any]:
+def _attention_options(pretrained: Pretrained) -> dict[str, Any]:
     """SDPA has no soft-cap, and transformers 5.17 drops it silently."""
     capped = getattr(pretrained.config.get_text_config(), "attn_logit_softcapping", None)
     return {"attn_implementation": "eager"} if capped else {}
 
 
-def _four_bits(pretrained: Pretrained, device: torch.device) -> dict[str, Any]:
+def _four_bit_options(device: torch.device) -> dict[str, Any]:
     import_extra("bitsandbytes", "model.load_in_4bit", "quantize")
     settings = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoTokenizer
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import cached_file
 
 from lightrft_like.config import ModelConfig
 from lightrft_like.data.pretrained import loading
 from lightrft_like.errors import UserError, import_extra
+from lightrft_like.peft_internals import base_layer, has_lora, has_plain_lora, is_trained_copy, lora_factors
+from lightrft_like.transformers_internals import optional_file
 
-_ADAPTER = "default"  # peft's name for a model's only adapter
 _ADDED_TOKENS_REMEDY = (
     "Merge it with peft into the resized model, save that with the adapter's tokenizer, and give the result as "
     "model.path"
@@ -23,7 +23,9 @@ _ADDED_TOKENS_REMEDY = (
 def add_adapter(
     model: Any, config: ModelConfig, frozen: dict[str, nn.Module], with_weights: bool = True, strict: bool = False
 ) -> Any:
-    """Returns peft's wrapper, which only saving and merging need. `frozen` are the towers to leave out.
+    """Adds an adapter to `model`, and returns peft's wrapper, which only saving and merging need.
+
+    `frozen` are the towers to leave out. Without `with_weights`, a stored adapter's layers are built but not read.
 
     `strict` refuses a stored adapter whose keys do not all match. An export needs no such check, since the checkpoint
     replaces the adapter's weights.
@@ -37,7 +39,11 @@ def add_adapter(
             settings.inference_mode = False
             return peft.get_peft_model(model, settings)
     skipped = {model.get_output_embeddings(), *(part for tower in frozen.values() for part in tower.modules())}
-    projections = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m not in skipped}
+    projections = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and module not in skipped
+    }
     settings = peft.LoraConfig(
         r=config.lora_rank,
         lora_alpha=config.lora_alpha or 2 * config.lora_rank,
@@ -66,37 +72,32 @@ def _load_adapter(model: Any, path: str, strict: bool) -> Any:
 def check_vocabulary(model: Any, path: str, tokenizer: Any) -> None:
     """Refuse the adapter at `path` if it has learnt tokens that the model and its `tokenizer` lack."""
     peft = import_extra("peft", "model.adapter", "lora")
-    tables = (model.get_input_embeddings(), model.get_output_embeddings())
-    names = {name.rpartition(".")[2] for name, module in model.named_modules() if module in tables}
-    rows, width = tables[0].weight.shape
+    embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
+    embedding_names = {name.rpartition(".")[2] for name, module in model.named_modules() if module in embeddings}
+    rows, width = embeddings[0].weight.shape
     with loading("model.adapter", path):
         weights = peft.load_peft_weights(path, device="cpu")
-        sizes = {max(tensor.shape) for key, tensor in weights.items() if names & set(key.split("."))}
+        # The longer axis of each adapter tensor on the embeddings is either the vocabulary or the hidden size.
+        sizes = {max(tensor.shape) for key, tensor in weights.items() if embedding_names & set(key.split("."))}
         if other_sizes := sizes - {rows, width}:
             raise UserError(
                 f"model.adapter: '{path}' has embeddings for {max(other_sizes)} tokens, and model.path for {rows}, "
                 f"as happens when tokens were added. {_ADDED_TOKENS_REMEDY}"
             )
         # Added tokens may also have taken spare rows of the table, which leaves its size as it was.
-        if sizes and cached_file(path, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False):
-            known = AutoTokenizer.from_pretrained(path, trust_remote_code=False).get_vocab()
-            if added := sorted(known.keys() - tokenizer.get_vocab().keys()):
+        if sizes and optional_file(path, "tokenizer_config.json"):
+            adapter_vocabulary = AutoTokenizer.from_pretrained(path, trust_remote_code=False).get_vocab()
+            if added := sorted(adapter_vocabulary.keys() - tokenizer.get_vocab().keys()):
                 raise UserError(
                     f"model.adapter: '{path}' was trained with added tokens, such as {added[0]!r}, which the "
                     f"tokenizer of model.path lacks. {_ADDED_TOKENS_REMEDY}"
                 )
 
 
-def base_layer(module: Any) -> Any:
-    """The layer that peft has wrapped, or else the module itself."""
-    return getattr(module, "original_module", None) or getattr(module, "base_layer", module)
-
-
 def check_head(model: Any) -> None:
     """Log-probs come from the output layer's weights, not from its forward pass, so `head_operands` must know it."""
     head = model.get_output_embeddings()
-    plain_lora = hasattr(head, "lora_A") and not head.lora_variant and not head.lora_bias[_ADAPTER]
-    if not (base_layer(head) is head or plain_lora or hasattr(head, "modules_to_save")):
+    if not (base_layer(head) is head or has_plain_lora(head) or is_trained_copy(head)):
         raise UserError(
             "model.adapter: on the output layer, only plain LoRA and `modules_to_save` can be used. Merge this "
             "adapter with peft, and give the result as model.path"
@@ -104,15 +105,14 @@ def check_head(model: Any) -> None:
 
 
 def head_operands(head: Any, states: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The input, weight and bias of one linear map that gives `head(states)`.
+    """The input, weight and bias of one linear map that gives `head(states)`, for `states` [tokens, hidden].
 
     LoRA's W x + s B A x is [W, B] [x, s A x]. Adding s B A to W instead would round most of it away in bf16.
     """
-    if not hasattr(head, "lora_A"):
+    if not has_lora(head):
         return states, head.weight, head.bias
-    low_rank = head.lora_A[_ADAPTER](states) * head.scaling[_ADAPTER]
-    weight = torch.cat([head.weight, head.lora_B[_ADAPTER].weight], dim=1)
-    return torch.cat([states, low_rank], dim=1), weight, head.bias
+    low_rank_states, lora_b = lora_factors(head, states)
+    return torch.cat([states, low_rank_states], dim=1), torch.cat([head.weight, lora_b], dim=1), head.bias
 
 
 def adapted_tied_layers(model: Any) -> list[nn.Module]:

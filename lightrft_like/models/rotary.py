@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightrft_like import kernels
+from lightrft_like.kernels import cpu
 
 _NAME = "apply_rotary_pos_emb"
 
 
 def fuse_rotation(module: nn.Module) -> None:
-    if kernels.AVAILABLE and "forward" not in vars(module) and _rebound(type(module).forward):
+    if cpu.ENABLED and "forward" not in vars(module) and _rebound(type(module).forward):
         module.forward = functools.partial(_forward, module)
 
 
@@ -51,6 +51,13 @@ def _pairs_halves(stock: Callable[..., Any]) -> bool:
 
 def _rotated(stock: Callable[..., Any], *given: Tensor, **named: Any) -> Any:
     pair, angles = given[:2], given[2:]
-    if len(given) == 4 and not named and kernels.serve(*given) and all(kernels.rotary.fits(t, *angles) for t in pair):
-        return tuple(kernels.rotary.rotate(states, *angles) for states in pair)
+    if len(given) == 4 and not named and cpu.accepts(*given) and all(_kernel().fits(t, *angles) for t in pair):
+        return tuple(_kernel().rotate(states, *angles) for states in pair)
     return stock(*given, **named)
+
+
+@functools.cache
+def _kernel() -> Any:
+    from lightrft_like.kernels import rotary
+
+    return rotary

@@ -1,4 +1,4 @@
-"""The scalar reward model, and its folder: a transformers model with `score.weight` and no use for an output layer."""
+"""The scalar reward model. It is stored as a transformers model with `score.weight` in place of an output layer."""
 
 import json
 from collections.abc import Sequence
@@ -14,53 +14,69 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 
 from lightrft_like.config import RewardModelConfig
 from lightrft_like.data.pretrained import Pretrained
-from lightrft_like.models.backbone import Backbone
-from lightrft_like.models.batching import MicroBatch, rollouts_of
+from lightrft_like.data.types import Group
+from lightrft_like.models.backbone import Backbone, output_layer_prefix
+from lightrft_like.models.batching import MicroBatch, response_input_ids, rollouts_of
+from lightrft_like.transformers_internals import optional_file
 
 _QUERIES = 4  # of attention pooling, per head
 
 
 def make_head(width: int, settings: RewardModelConfig) -> nn.Linear:
-    """A learned query with its keys is one linear map of a state, and so are values with a linear head after them.
-    Attention pooling therefore needs just two numbers per token and query: a logit and a value."""
-    head = nn.Linear(width, len(settings.heads) * (1 if settings.pooling == "last" else 2 * _QUERIES), bias=False)
+    """The linear layer on the hidden states, for either kind of pooling.
+
+    Attention pooling needs just two numbers per token and query, a logit and a value: a learned query times a key
+    projection is one linear map of the state, and so is a value projection with a linear head after it.
+    """
+    outputs_per_head = 1 if settings.pooling == "last" else 2 * _QUERIES
+    head = nn.Linear(width, len(settings.heads) * outputs_per_head, bias=False)
     nn.init.normal_(head.weight, std=1 / (width + 1))  # the first scores are near 0, whatever the width
     return head
 
 
 class ScalarModel(nn.Module):
-    def __init__(self, backbone: Backbone, settings: RewardModelConfig, start: Tensor | None) -> None:
+    def __init__(self, backbone: Backbone, settings: RewardModelConfig, stored_weight: Tensor | None) -> None:
         super().__init__()
-        self.backbone, self.settings = backbone, settings
+        self.backbone = backbone
+        self.settings = settings
         self.score = make_head(backbone.drop_head(), settings)
-        if start is not None:
-            self.score.weight.data.copy_(start)
+        if stored_weight is not None:
+            self.score.weight.data.copy_(stored_weight)
 
     def forward(self, batch: MicroBatch) -> Tensor:
-        """[rollouts, heads]. Each rollout marks only its last token, a spare one; a filler has no row."""
-        pooled = self.settings.pooling == "attention"
-        if pooled:
-            batch = [
-                replace(group, rollouts=[_all_marked(r, len(group.prompt.ids)) if r.ids else r for r in group.rollouts])
-                for group in batch
-            ]
-        found = self.backbone(batch)
-        with torch.autocast(found.states.device.type, enabled=False):
-            outputs = found.whole(nn.functional.linear(found.states.float(), self.score.weight.float()))
-        if not pooled:
-            return outputs
-        outputs = outputs.unflatten(1, (2, len(self.settings.heads), _QUERIES))
-        parts = outputs.split([rollout.trained for rollout in rollouts_of(batch)])
-        scores = [(part[:, 0].softmax(0) * part[:, 1]).sum((0, 2))[None] for part in parts if len(part)]
-        return torch.cat(scores) if scores else outputs[:, 0, :, 0]
+        """Scores, [rollouts, heads], for rollouts made by `read_at_end`. A dummy group gets no row."""
+        if self.settings.pooling != "attention":
+            return self._per_token(batch)
+        batch = [_with_all_tokens_read(group) for group in batch]
+        outputs = self._per_token(batch).unflatten(1, (2, len(self.settings.heads), _QUERIES))
+        scores = []
+        for sample in outputs.split([rollout.trained for rollout in rollouts_of(batch)]):
+            if len(sample):
+                logits, values = sample[:, 0], sample[:, 1]  # each [tokens, heads, queries]
+                scores.append((logits.softmax(0) * values).sum((0, 2)))
+        # Without scores, the empty result must still be part of the autograd graph.
+        return torch.stack(scores) if scores else outputs[:, 0, :, 0]
+
+    def _per_token(self, batch: MicroBatch) -> Tensor:
+        """[tokens that the masks select, outputs of the head], in fp32."""
+        output = self.backbone(batch)
+        with torch.autocast(output.states.device.type, enabled=False):
+            return output.gather(nn.functional.linear(output.states.float(), self.score.weight.float()))
 
 
-def _all_marked(rollout: Any, prompt_length: int) -> Any:
-    return replace(rollout, mask=torch.ones(prompt_length + len(rollout.tail) - 1, dtype=torch.bool))
+def _with_all_tokens_read(group: Group) -> Group:
+    """The group with masks that select the state of every token, the prompt's too."""
+    rollouts = []
+    for rollout in group.rollouts:
+        if rollout.ids:
+            states = len(group.prompt.ids) + len(response_input_ids(rollout))
+            rollout = replace(rollout, mask=torch.ones(states, dtype=torch.bool))
+        rollouts.append(rollout)
+    return replace(group, rollouts=rollouts)
 
 
 def stored_settings(config: Any) -> RewardModelConfig | None:
-    """Of a model that `lightrft-like reward` has trained."""
+    """The heads and pooling in a transformers configuration, if `lightrft-like reward` has trained that model."""
     if pooling := getattr(config, "reward_pooling", None):
         return RewardModelConfig(heads=tuple(config.id2label.values()), pooling=pooling)
     return None
@@ -69,14 +85,16 @@ def stored_settings(config: Any) -> RewardModelConfig | None:
 def stored_head(pretrained: Pretrained, pooling: str, heads: Sequence[str] | None = None) -> Tensor | None:
     """The head of one of our reward models, or of a one-output classifier, if it has this pooling and these heads."""
     config = pretrained.config
-    if (ours := stored_settings(config)) is not None:
-        fits = ours.pooling == pooling and heads in (None, ours.heads)
+    stored = stored_settings(config)
+    if stored is not None:
+        fits = stored.pooling == pooling and heads in (None, stored.heads)
     else:
-        classifier = (config.architectures or [""])[0].endswith("ForSequenceClassification")
-        fits = classifier and pooling == "last" and config.num_labels == len(heads or "1") == 1
+        is_classifier = (config.architectures or [""])[0].endswith("ForSequenceClassification")
+        wants_one_head = not heads or len(heads) == 1
+        fits = is_classifier and pooling == "last" and config.num_labels == 1 and wants_one_head
     if not fits:
         return None
-    index = cached_file(pretrained.path, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False)
+    index = optional_file(pretrained.path, SAFE_WEIGHTS_INDEX_NAME)
     name = json.loads(Path(index).read_bytes())["weight_map"]["score.weight"] if index else SAFE_WEIGHTS_NAME
     with safe_open(cached_file(pretrained.path, name), "pt") as weights:
         return weights.get_tensor("score.weight").float()
@@ -84,17 +102,16 @@ def stored_head(pretrained: Pretrained, pooling: str, heads: Sequence[str] | Non
 
 def save_scalar(model: Any, pretrained: Pretrained, settings: RewardModelConfig, folder: Path) -> None:
     """A text model with last-token pooling is saved as the sequence classifier of its architecture."""
-    config, output = model.config, model.get_output_embeddings()
+    config = model.config
     config.reward_pooling = settings.pooling
     config.id2label = dict(enumerate(settings.heads))
     config.label2id = {name: index for index, name in config.id2label.items()}
-    head = next(name for name, part in model.named_modules() if part is output)
-    model.save_pretrained(
-        folder, state_dict={k: v for k, v in model.state_dict().items() if not k.startswith(f"{head}.")}
-    )
+    head_prefix = output_layer_prefix(model)
+    weights = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith(head_prefix)}
+    model.save_pretrained(folder, state_dict=weights)
     classifier = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(config.model_type)
     if classifier and settings.pooling == "last" and not pretrained.multimodal:
-        # It reads the last token that is not padding, so padding must not be a token that ends a conversation.
+        # A classifier reads the last token that is not padding, so the padding token must not end a conversation.
         tokenizer = pretrained.tokenizer
         choices = [tokenizer.pad_token_id, *sorted(pretrained.control_ids)]
         config.pad_token_id = next((i for i in choices if i is not None and i not in pretrained.eos_ids), None)

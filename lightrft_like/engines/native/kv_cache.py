@@ -1,15 +1,16 @@
-"""Keys and values for decoding: each prompt's once, each response's beside it."""
+"""The KV cache. It has two preallocated parts: a slot per prompt, which a group shares, and a slot per response."""
 
-import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lightrft_like import kernels
-from lightrft_like.models.attention import Attend, Call, KeysAndValues, MaskRule, bias_of
+from lightrft_like.kernels.types import AttentionCall, DecodeBatch, DecodeShape, KeyValuePair
+from lightrft_like.models.attention import Attend, KeysAndValues, Observer
 
 
 @dataclass(frozen=True)
@@ -20,153 +21,109 @@ class Capacity:
     new_tokens: int
 
 
-@dataclass(frozen=True)
-class Extent:
-    """The part of the cache that a decoding step reads."""
+class PrefillGroup(NamedTuple):
+    """One group of a prefill row: a prefix, and the requests that continue it. Each request fills one prompt slot."""
 
-    rows: int
-    prompts: int
-    width: int  # samples of a prompt
-    shared: int  # tokens of a prompt
-    own: int  # tokens of a response
+    prefix: int | KeysAndValues  # its length in the row, or its keys and values if they come from the prefix cache
+    requests: Sequence[tuple[int, int]]  # each one's prompt slot, and its tokens that follow the prefix in the row
 
 
-def key_dtype(values: Tensor) -> torch.dtype:
-    """bf16 is too coarse for large scores, and only a GPU gives fp32 products of bf16 factors."""
-    return values.dtype if values.is_cuda else torch.float32
-
-
-def _scores(queries: Tensor, keys: Tensor) -> Tensor:
-    if keys.dtype == torch.float32:
-        return torch.bmm(queries, keys.mT)
-    return torch.bmm(queries, keys.mT, out_dtype=torch.float32)
-
-
-class Cache:
-    """Layers are numbered in the order in which they attend, which needs nothing of the architecture."""
+class KVCache:
+    """Layers are numbered in the order in which they attend, which needs no knowledge of the architecture."""
 
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
-        self.capacity, self.device = capacity, device
+        self.capacity = capacity
+        self.device = device
+        # Per layer. The first prefill allocates the tensors, once it has shown their shapes.
         self._modules: list[nn.Module] = []
-        self._prompts: list[list[Tensor]] = []  # per layer, keys and values: [prompts, key heads, tokens, dim]
-        self._responses: list[list[Tensor]] = []  # [sequences, key heads, new tokens, dim]
+        self._prompts: list[KeyValuePair] = []  # [prompts, key heads, prompt tokens, dim]
+        self._responses: list[KeyValuePair] = []  # [sequences, key heads, new tokens, dim]
 
-    def writer(self, groups: Sequence[tuple[int | KeysAndValues, Sequence[tuple[int, int]]]]) -> Callable[[Call], None]:
-        """Stores one prefill row. A group is a prompt, and the slots that it goes to, each with the number of tokens
-        that follow it there. The prompt is given by its length in the row, or as keys and values from elsewhere."""
-        lengths = [n for first, slots in groups for n in (first, *(own for _, own in slots)) if isinstance(n, int)]
+    def prefill_writer(self, groups: Sequence[PrefillGroup]) -> Observer:
+        """An observer for one prefill pass, which copies each layer's keys and values to the prompt slots."""
+        segment_lengths = []
+        for group in groups:
+            if isinstance(group.prefix, int):
+                segment_lengths.append(group.prefix)
+            segment_lengths += [length for _, length in group.requests]
         layers = itertools.count()
 
-        def write(call: Call) -> None:
-            layer, pair = next(layers), (call.key.to(call.value.dtype), call.value)
+        def write(call: AttentionCall) -> None:
+            layer = next(layers)
             if layer == len(self._prompts):
-                self._add_layer(call)
-            for side, (store, tensor) in enumerate(zip(self._prompts[layer], pair, strict=True)):
-                pieces = iter(tensor[0].split(lengths, 1))
-                for first, slots in groups:
-                    prompt = next(pieces) if isinstance(first, int) else first[call.module][side][0]
-                    length = prompt.shape[1]
-                    for slot, begun in slots:
-                        store[slot, :, :length] = prompt
-                        store[slot, :, length : length + begun] = next(pieces)
+                self._allocate_layer(call)
+            # Keys are rounded to the values' dtype, as training rounds them.
+            for index_in_pair, row in enumerate((call.key.to(call.value.dtype), call.value)):
+                cache = self._prompts[layer][index_in_pair]
+                segments = iter(row[0].split(segment_lengths, 1))  # each [key heads, tokens, dim]
+                for source, requests in groups:
+                    prefix = next(segments) if isinstance(source, int) else source[call.module][index_in_pair][0]
+                    prefix_length = prefix.shape[1]
+                    for slot, length in requests:
+                        cache[slot, :, :prefix_length] = prefix
+                        cache[slot, :, prefix_length : prefix_length + length] = next(segments)
 
         return write
 
-    def _add_layer(self, call: Call) -> None:
-        size, sides = self.capacity, ((call.key, key_dtype(call.value)), (call.value, call.value.dtype))
-        self._modules.append(call.module)
-        for stores, rows, tokens in (
-            (self._prompts, size.prompts, size.prompt_tokens),
-            (self._responses, size.sequences, size.new_tokens),
-        ):
-            stores.append([t.new_zeros(rows, t.shape[1], tokens, t.shape[3], dtype=dtype) for t, dtype in sides])
+    def _allocate_layer(self, call: AttentionCall) -> None:
+        def allocate(slots: int, tokens: int) -> KeyValuePair:
+            key, value = call.key, call.value
+            keys = key.new_zeros(slots, key.shape[1], tokens, key.shape[3], dtype=kernels.key_cache_dtype(value))
+            return keys, value.new_zeros(slots, value.shape[1], tokens, value.shape[3])
 
-    def copy_of(self, slot: int, length: int, row: int, age: int) -> KeysAndValues | None:
-        """One sequence's keys and values, unless a layer attends twice and so cannot name them."""
+        self._modules.append(call.module)
+        self._prompts.append(allocate(self.capacity.prompts, self.capacity.prompt_tokens))
+        self._responses.append(allocate(self.capacity.sequences, self.capacity.new_tokens))
+
+    def decode_attention(self, batch: DecodeBatch) -> Attend:
+        """The attention function for one decode step. It appends each layer's new keys and values to the cache."""
+        attention = kernels.DecodeAttention(batch)
+        layers = itertools.count()
+
+        def attend(call: AttentionCall) -> Tensor:
+            layer = next(layers)
+            return attention(call, self._prompts[layer], self._responses[layer])
+
+        if torch.is_autocast_enabled(self.device.type):  # autocast would compute the scores in bf16
+            return torch.autocast(self.device.type, enabled=False)(attend)
+        return attend
+
+    def copy_sequence(
+        self, prompt_slot: int, prompt_length: int, response_slot: int, response_length: int
+    ) -> KeysAndValues | None:
+        """One sequence's keys and values by module. None if a module attends twice, and would need two entries."""
         if len(set(self._modules)) < len(self._modules):
             return None
 
         def join(prompts: Tensor, responses: Tensor) -> Tensor:
-            return torch.cat([prompts[slot, :, :length], responses[row, :, :age]], 1)[None]
+            parts = [prompts[prompt_slot, :, :prompt_length], responses[response_slot, :, :response_length]]
+            return torch.cat(parts, 1)[None]
 
-        layers = zip(self._modules, self._prompts, self._responses, strict=True)
-        return {module: (join(first[0], own[0]), join(first[1], own[1])) for module, first, own in layers}
+        return {
+            module: (join(prompts[0], responses[0]), join(prompts[1], responses[1]))
+            for module, prompts, responses in zip(self._modules, self._prompts, self._responses, strict=True)
+        }
 
-    def move(self, sources: list[int], targets: list[int], tokens: int) -> None:
-        """Fill the rows of finished sequences, so that those running stay contiguous."""
-        source, target = (torch.tensor(rows, device=self.device) for rows in (sources, targets))
-        for store in itertools.chain.from_iterable(self._responses):
-            store[target, :, :tokens] = store[source, :, :tokens]
+    def move_responses(self, sources: list[int], targets: list[int], tokens: int) -> None:
+        """Copies the first `tokens` of each source slot to its target slot."""
+        source, target = (torch.tensor(slots, device=self.device) for slots in (sources, targets))
+        for cache in itertools.chain.from_iterable(self._responses):
+            cache[target, :, :tokens] = cache[source, :, :tokens]
 
-    def coarsened(self, extent: Extent) -> Extent:
-        """Rounded up in large strides, since each new extent costs a new graph."""
+    def rounded_up(self, shape: DecodeShape) -> DecodeShape:
+        """One of a few shapes that cover `shape` and fit the cache, so that few CUDA graphs are needed."""
+        capacity = self.capacity
+        return DecodeShape(
+            sequences=min(_next_bucket(shape.sequences, smallest=64, growth=4), capacity.sequences),
+            prompts=capacity.prompts,
+            group_size=shape.group_size,
+            prompt_tokens=capacity.prompt_tokens,
+            response_tokens=min(_next_bucket(shape.response_tokens, smallest=256, growth=2), capacity.new_tokens),
+        )
 
-        def up(size: int, least: int, most: int, factor: int = 2) -> int:
-            return min(least, most) if size <= least else up(size, least * factor, most, factor)
 
-        size = self.capacity
-        rows, own = up(extent.rows, 64, size.sequences, 4), up(extent.own, 256, size.new_tokens)
-        return Extent(rows, size.prompts, extent.width, size.prompt_tokens, own)
-
-    def reader(
-        self, extent: Extent, seats: Tensor, age: Tensor, length: Tensor, slot: Tensor, member: Tensor
-    ) -> Attend:
-        """Attention for one new token in each row. `age` counts a row's tokens that are cached, `length` its prompt's.
-
-        The queries of a prompt's samples are seated side by side, so that its keys and values are read once.
-        """
-        rows, width, shared, own = extent.rows, extent.width, extent.shared, extent.own
-        layers, device = itertools.count(), self.device
-
-        @functools.cache
-        def bias(rule: MaskRule) -> Tensor:  # [rows, 1, 1, shared + own]
-            columns = torch.arange(shared + own, device=device)[None]
-            keys = torch.where(columns < shared, columns, columns - shared + length[:, None])
-            filled = torch.where(columns < shared, columns < length[:, None], columns - shared <= age[:, None])
-            return bias_of(filled & rule.allows((length + age)[:, None], keys))[:, None, None]
-
-        @functools.cache
-        def indices(heads: int) -> tuple[Tensor, Tensor, Tensor]:
-            """For each row and key head: its new token's place in a store, and its seat. For each seat: who has it."""
-            head, each = torch.arange(heads, device=device), torch.arange(rows * heads, device=device)
-            new = each * self.capacity.new_tokens + age[:, None].expand(rows, heads).flatten()
-            seat = (slot[:, None] * heads + head) * width + member[:, None]
-            return new, seat.flatten(), (seats.view(-1, 1, width) * heads + head[:, None]).flatten()
-
-        @functools.cache
-        def spans(heads: int) -> Tensor:
-            row, size = torch.arange(rows), self.capacity
-            assert rows <= size.sequences and own <= size.new_tokens and shared <= size.prompt_tokens
-            columns = row, slot * heads * size.prompt_tokens, length, row * heads * size.new_tokens, age + 1
-            return torch.stack(columns, 1)[slot.argsort(stable=True)]
-
-        def attend(call: Call) -> Tensor:
-            layer, heads = next(layers), call.key.shape[1]
-            if call.plain and call.suits_cpu_kernel:
-                stores = self._prompts[layer], self._responses[layer]
-                return kernels.attention.decode(call.query, call.key, call.value, spans(heads), *stores, call.scale)
-            new, seat, seated = indices(heads)
-            # From here on, rows and key heads are one axis, and so are prompts and key heads.
-            keys, values = (store.flatten(0, 1) for store in self._responses[layer])
-            prompt_keys, prompt_values = (
-                s.flatten(0, 1)[: extent.prompts * heads, :shared] for s in self._prompts[layer]
-            )
-
-            def by_row(tensor: Tensor, like: Tensor) -> Tensor:  # [1, heads, rows, dim] -> [rows * heads, dim]
-                return tensor.transpose(1, 2).reshape(-1, tensor.shape[3]).to(values.dtype).to(like.dtype)
-
-            def against_prompts(product: Callable[[Tensor, Tensor], Tensor], left: Tensor, right: Tensor) -> Tensor:
-                result = product(left.index_select(0, seated).view(len(right), -1, left.shape[2]), right)
-                return result.view(-1, left.shape[1], result.shape[2]).index_select(0, seat)
-
-            keys.flatten(0, 1).index_copy_(0, new, by_row(call.key, keys))
-            values.flatten(0, 1).index_copy_(0, new, by_row(call.value, values))
-            query = by_row(call.query, keys).view(rows * heads, -1, keys.shape[2])
-            scores = [against_prompts(_scores, query, prompt_keys), _scores(query, keys[: len(query), :own])]
-            sinks = None if call.sinks is None else call.sinks.view(heads, -1, 1)
-            weights = call.probabilities(torch.cat(scores, 2).unflatten(0, (rows, heads)), bias(call.rule), sinks)
-            before, after = weights.flatten(0, 1).split([shared, own], 2)
-            output = against_prompts(torch.bmm, before, prompt_values).baddbmm_(after, values[: len(query), :own])
-            return output.view(1, rows, -1, values.shape[2])
-
-        return torch.autocast(device.type, enabled=False)(attend) if torch.is_autocast_enabled(device.type) else attend
+def _next_bucket(size: int, smallest: int, growth: int) -> int:
+    bucket = smallest
+    while bucket < size:
+        bucket *= growth
+    return bucket

@@ -1,4 +1,4 @@
-"""The keys and values of episodes between two turns, so that a turn pays only for the tokens that are new."""
+"""The prefix cache: an episode's keys and values between two turns, so that a turn prefills only its new tokens."""
 
 from dataclasses import dataclass
 
@@ -8,41 +8,47 @@ from lightrft_like.models.attention import KeysAndValues
 
 
 @dataclass(frozen=True, eq=False)
-class Parked:
+class CachedPrefix:
     prompt: Prompt
-    ids: list[int]  # after the prompt
-    cached: KeysAndValues  # of the prompt and `ids`
-    position: int  # of the next token
+    ids: list[int]  # those after the prompt
+    keys_and_values: KeysAndValues  # of the prompt and `ids`
+    next_position: int
 
     @property
     def length(self) -> int:
         return len(self.prompt.ids) + len(self.ids)
 
 
-class Parking:
-    """The oldest leave first, as those of ended episodes do in time. A turn that finds nothing is prefilled whole."""
+class PrefixCache:
+    """Evicts the oldest first, which in time clears ended episodes out. After a miss, a turn is prefilled whole."""
 
-    def __init__(self, tokens: int) -> None:
-        self.room = tokens
-        self._by_age: dict[Parked, None] = {}
-        self._by_prompt: dict[Prompt, list[Parked]] = {}
+    def __init__(self, max_tokens: int) -> None:
+        self._free_tokens = max_tokens
+        self._oldest_first: dict[CachedPrefix, None] = {}  # an ordered set
+        self._by_prompt: dict[Prompt, list[CachedPrefix]] = {}
 
-    def add(self, parked: Parked) -> None:
-        self._by_age[parked] = None
-        self._by_prompt.setdefault(parked.prompt, []).append(parked)
-        self.room -= parked.length
-        while self.room < 0:
-            self._remove(next(iter(self._by_age)))
+    def add(self, prefix: CachedPrefix) -> None:
+        self._oldest_first[prefix] = None
+        self._by_prompt.setdefault(prefix.prompt, []).append(prefix)
+        self._free_tokens -= prefix.length
+        while self._free_tokens < 0:
+            self._remove(next(iter(self._oldest_first)))
 
-    def take(self, request: Request) -> Parked | None:
-        """The longest that the request continues."""
-        begun = list(request.begun)
-        fitting = [p for p in self._by_prompt.get(request.prompt, ()) if p.ids == begun[: len(p.ids)] != begun]
-        if parked := max(fitting, key=lambda own: own.length, default=None):
-            self._remove(parked)
-        return parked
+    def take(self, request: Request) -> CachedPrefix | None:
+        """Removes and returns the longest prefix of the request. One token must remain, to give the next logits."""
+        ids = list(request.begun)
+        matches = [
+            prefix
+            for prefix in self._by_prompt.get(request.prompt, ())
+            if len(prefix.ids) < len(ids) and prefix.ids == ids[: len(prefix.ids)]
+        ]
+        if not matches:
+            return None
+        longest = max(matches, key=lambda prefix: prefix.length)
+        self._remove(longest)
+        return longest
 
-    def _remove(self, parked: Parked) -> None:
-        del self._by_age[parked]
-        self._by_prompt[parked.prompt].remove(parked)
-        self.room += parked.length
+    def _remove(self, prefix: CachedPrefix) -> None:
+        del self._oldest_first[prefix]
+        self._by_prompt[prefix.prompt].remove(prefix)
+        self._free_tokens += prefix.length

@@ -1,4 +1,4 @@
-"""Sampling for models that cannot share a prompt: transformers keeps their cache or state, and we draw the tokens."""
+"""Sampling for models without shared-prompt attention. transformers keeps their KV cache, and we draw the tokens."""
 
 from collections import deque
 from typing import Any
@@ -19,20 +19,24 @@ from lightrft_like.models.seq2seq import Seq2SeqBackbone
 def generate_stock(actor: Actor, sampler: Sampler, request: Request) -> list[Rollout]:
     """One group at a time, so that no row is padded: a recurrent layer would take padding into its state."""
     samples = [Sample(request, member) for member in range(len(request.seeds))]
-    alone = actor.backbone.text_config.model_type == "rwkv"  # its cached step mixes up the rows of a batch
-    for batch in [[sample] for sample in samples] if alone else [samples]:
-        _generate(actor, sampler, batch)
+    if actor.backbone.text_config.model_type == "rwkv":  # its cached step mixes up the rows of a batch
+        for sample in samples:
+            _generate(actor, sampler, [sample])
+    else:
+        _generate(actor, sampler, samples)
     return [sample.rollout() for sample in samples]
 
 
 def _generate(actor: Actor, sampler: Sampler, samples: list[Sample]) -> None:
-    states: deque[Tensor] = deque(maxlen=1)  # what last reached the output layer
+    """Runs `generate` greedily, with a logits processor that draws each token and leaves only that one possible."""
+    states: deque[Tensor] = deque(maxlen=1)  # the output layer's latest input, [samples, tokens, hidden]
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
         running = [row for row, sample in enumerate(samples) if not sample.finish_reason]
         if running:
-            own = logits[running, : actor.shape.vocabulary].float()
-            sampler.extend([samples[row] for row in running], actor.guided(own, states[0][running, -1]))
+            running_logits = logits[running, : actor.shape.vocabulary].float()
+            guided = actor.apply_guidance(running_logits, states[0][running, -1])
+            sampler.extend([samples[row] for row in running], guided)
         forced = torch.full_like(logits, -torch.inf)
         forced[range(len(samples)), [sample.ids[-1] for sample in samples]] = 0
         return forced
@@ -40,19 +44,19 @@ def _generate(actor: Actor, sampler: Sampler, samples: list[Sample]) -> None:
     def finished(ids: Tensor, *_: Any, **__: Any) -> Tensor:
         return torch.tensor([sample.finish_reason is not None for sample in samples], device=ids.device)
 
-    # Not `num_return_sequences`: that repeats each clip in place, so samples of a two-clip prompt hear the wrong ones.
+    request = samples[0].request
+    one_sample = stock_inputs(request.prompt, list(request.begun), actor.backbone.device)
+    # `num_return_sequences` would repeat each audio clip in place, so a prompt with two clips would get the wrong ones.
     inputs = {
         name: torch.cat([value] * len(samples)) if isinstance(value, Tensor) else value * len(samples)
-        for name, value in stock_inputs(
-            samples[0].request.prompt, list(samples[0].request.begun), actor.backbone.device
-        ).items()
+        for name, value in one_sample.items()
     }
     settings = GenerationConfig(do_sample=False, max_new_tokens=sampler.config.max_new_tokens, use_cache=True)
     # `generate` fills every setting that is left open from the checkpoint's own, so those are put aside.
     with (
         actor.backbone.stock() as model,
         attribute_set(model, "generation_config", GenerationConfig()),
-        model.get_output_embeddings().register_forward_pre_hook(lambda _, given: states.append(given[0])),
+        model.get_output_embeddings().register_forward_pre_hook(lambda _, args: states.append(args[0])),
     ):
         model.generate(
             **inputs,
@@ -66,18 +70,21 @@ def generate_seq2seq(actor: Actor, sampler: Sampler, requests: list[Request]) ->
     """Several groups at once, since padding does no harm in an encoder."""
     backbone = actor.backbone
     assert isinstance(backbone, Seq2SeqBackbone)
-    samples = {request: [Sample(request, member) for member in range(len(request.seeds))] for request in requests}
-    running, cache = [sample for own in samples.values() for sample in own], None
+    groups = {request: [Sample(request, member) for member in range(len(request.seeds))] for request in requests}
+    running = [sample for group in groups.values() for sample in group]
     encoded = backbone.encode([request.prompt for request in requests], [len(request.seeds) for request in requests])
+    cache = None
     while running:
-        ids = torch.tensor([sample.ids[-1:] or [backbone.start] for sample in running], device=backbone.device)
-        states, output = backbone.before_head(
-            encoded | {"decoder_input_ids": ids, "past_key_values": cache, "use_cache": True}
-        )
+        ids = torch.tensor([sample.ids[-1:] or [backbone.start_id] for sample in running], device=backbone.device)
+        inputs = encoded | {"decoder_input_ids": ids, "past_key_values": cache, "use_cache": True}
+        states, output = backbone.run_until_head(inputs)
         sampler.extend(running, actor.logits(states))
-        cache, rows = output.past_key_values, [row for row, sample in enumerate(running) if not sample.finish_reason]
-        if 0 < len(rows) < len(running):
-            cache.batch_select_indices(index := torch.tensor(rows, device=backbone.device))
-            encoded = backbone.encoded(encoded["encoder_outputs"][0][index], encoded["attention_mask"][index])
-        running = [running[row] for row in rows]
-    return {request: [sample.rollout() for sample in own] for request, own in samples.items()}
+        cache = output.past_key_values
+        unfinished = [row for row, sample in enumerate(running) if not sample.finish_reason]
+        if 0 < len(unfinished) < len(running):
+            rows = torch.tensor(unfinished, device=backbone.device)
+            cache.batch_select_indices(rows)
+            encoder_states = encoded["encoder_outputs"].last_hidden_state
+            encoded = backbone.cross_attention_inputs(encoder_states[rows], encoded["attention_mask"][rows])
+        running = [running[row] for row in unfinished]
+    return {request: [sample.rollout() for sample in group] for request, group in groups.items()}

@@ -1,4 +1,4 @@
-"""Element-wise work as single kernels on a GPU. On a CPU a tile stays in the cache, and compiling gains little."""
+"""`torch.compile` for element-wise work on a GPU. On a CPU a tile stays in the cache, and compiling gains little."""
 
 import functools
 import logging
@@ -16,20 +16,21 @@ DEVICES = {"cuda"}
 
 
 def compiled(function: Callable[..., Result]) -> Callable[..., Result]:
-    """`function` must leave its arguments as they are."""
-    chosen: list[Callable[..., Result]] = []
+    """`function` must not change its arguments, since it runs again uncompiled if compiling fails."""
+    implementation: Callable[..., Result] | None = None
 
     @functools.wraps(function)
     def call(first: Tensor, *others: Any) -> Result:
+        nonlocal implementation
         if first.device.type not in DEVICES:
             return function(first, *others)
-        if not chosen:
-            chosen.append(torch.compile(function, dynamic=True))
+        if implementation is None:
+            implementation = torch.compile(function, dynamic=True)
         try:
-            return chosen[0](first, *others)
+            return implementation(first, *others)
         except (torch._dynamo.exc.TorchDynamoException, torch._inductor.exc.InductorError) as error:
             log.warning("The log-prob head runs unfused, since it could not be compiled: %s", first_line(error))
-            chosen[0] = function
+            implementation = function
             return function(first, *others)
 
     return call

@@ -1,0 +1,1 @@
+"""The operations in ordinary torch code, for any device and dtype."""
