@@ -17,7 +17,7 @@ import lightrft_like
 from lightrft_like.cli import main
 from lightrft_like.engines.native.engine import NativeEngine
 from lightrft_like.errors import UserError
-from lightrft_like.tools.terminal import printable
+from lightrft_like.runs.text import printable
 
 
 @pytest.fixture

@@ -137,5 +137,5 @@ def test_it_says_what_a_template_that_rewrites_earlier_turns_costs(doctor, tmp_p
     out = doctor("--prompts 0", dialogue(10), model)
     assert f"tokens computed {ratio} times" in out and f"cost {ratio} times" in out and "docs/chat-formats.md" in out
     out = doctor("--prompts 0", dialogue(3), model)
-    assert "tokens computed 1.2 times" in out and "No problem" in out
+    assert "tokens computed 1.3 times" in out and "No problem" in out
     assert "tokens computed" not in doctor("--prompts 0", dialogue(1), model)

@@ -376,6 +376,7 @@ def test_numbers_and_repeated_formulas_need_no_worker(monkeypatch):
             ["52_6", "52_{10}", "53_8"],
         ),
         ("1A_{16}", ["1A_{16}", "1A"], ["1A_{12}", "1B_{16}"]),
+        ("2A_1", ["A_1 + A_1"], ["2A_2", "2"]),
         ("x_1 + x_2", ["x_2 + x_1"], ["x_1 + x_3"]),
         (r"\$5", ["5", r"\$5.00", r"500 \text{ cents}", "5 dollars per hour", "5 each"], ["5 cents", "5¢", "€5"]),
         ("5 cents", [r"\$0.05", "5", "5¢"], [r"\$5", "$5"]),

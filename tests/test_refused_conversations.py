@@ -1,5 +1,7 @@
 """Conversations that the chat template of a reward model, a judge or `chat` refuses."""
 
+from types import SimpleNamespace
+
 import chat_families
 import pytest
 import transformers
@@ -7,6 +9,7 @@ from helpers import low_ids, settings_for
 
 import lightrft_like
 from lightrft_like.config.inference import load_inference
+from lightrft_like.engines.generator import Generator
 from lightrft_like.errors import UserError
 from lightrft_like.rewards import get
 from lightrft_like.tools.chat import Chat
@@ -48,14 +51,16 @@ def test_a_sample_that_it_cannot_read_is_unscored(template, tmp_path, caplog):
     assert caplog.text.count("cannot read a sample") == 1
 
 
-def test_a_judge_leaves_only_the_sample_unscored_that_its_template_refuses(tmp_path):
+def test_a_judge_leaves_only_the_sample_unscored_that_its_template_refuses(tmp_path, monkeypatch):
+    top_rating = SimpleNamespace(text="<answer>10</answer>")
+    monkeypatch.setattr(Generator, "generate", lambda self, requests: [top_rating] * len(requests))
     folder = chat_families.save("qwen2_5", tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     refusal = "{% if 'taboo' in messages[-1].content %}{{ raise_exception('Not that word') }}{% endif %}"
     tokenizer.chat_template = refusal + tokenizer.chat_template
     tokenizer.save_pretrained(folder)
     judge = get("judge", path=folder, mode="rubric", max_new_tokens=1)
-    assert judge(["?"] * 2, ["taboo", "fine"]) == [None, None]  # one token is no rating either
+    assert judge(["?"] * 2, ["taboo", "fine"]) == [None, 1]
     with pytest.raises(UserError, match=r"cannot read it.*Not that word"):
         judge(["taboo"], ["fine"])
 

@@ -23,10 +23,12 @@ _ATTACHED_UNIT = re.compile(r"(?<=\d)(?=[msghL](?:\^\{?[23]\}?)?$)")
 _OPTION_LABEL = re.compile(r"^\([A-E]\) ?")  # competition solutions end in "(B) 12"
 _INEQUALITY = re.compile(r"[<>≤≥≠]|!=|\\(?:[lg]eq?|neq?|[lg]t)(?![a-z])")
 _SEPARATOR = re.compile(r";|,(?!\d{3}\b)")
-# The 8 in 52_8 or 52_{8}, and the word in 52_{\text{eight}}. math-verify would drop it.
-_BASE = re.compile(r"(?<=[\dA-F])\)? ?_ ?(?:\{[ (]*+(\d{1,2}|[a-z]{3,8})[ )]*+\}|(\d{1,2})(?!\d))")
-_NUMERAL = re.compile(r"-?\(?(?=[A-F.]*+\d)[\dA-F.]++")
-_BASE_NAMES = ("two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve")
+# A numeral and its base, if it has one: 52_8, (52)_{8} or 52_{\text{eight}}. math-verify would drop the base.
+_NUMERAL = re.compile(
+    r"(?P<digits>-?\(?(?=[A-F.]{0,20}+\d)[\dA-F.]++)"
+    r"(?:\)? ?_ ?(?:\{[ (]*+(?P<braced>\d{1,2}|[a-z]{3,8})[ )]*+\}|(?P<bare>\d{1,2})(?!\d)))?"
+)
+_BASE_NAMES = {"two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "seven": 7, "eight": 8, "nine": 9, "ten": 10}
 _PLAIN_NUMBER = re.compile(r"-?[\d.,]++")
 
 
@@ -115,23 +117,26 @@ def _compare(key_text: str, answer_text: str) -> bool | Pair:
     return key_formula, answer_formula
 
 
-def _bases(text: str) -> set[str]:
+def _bases(text: str) -> set[int]:
     """The bases in which its numerals are written. Of a calculation, only the result counts."""
     result = text.rpartition("=")[2]
-    bases = set()
-    for numeral in _NUMERAL.finditer(result):
-        if base := _BASE.match(result, numeral.end()):
-            name = base[1] or base[2]
-            bases.add(str(2 + _BASE_NAMES.index(name)) if name in _BASE_NAMES else name)
-    return bases
+    return {base for numeral in _NUMERAL.finditer(result) if (base := _base_of(numeral))}
 
 
 def _without_base(text: str) -> str:
     """The digits alone, if the text is one numeral with a base."""
-    numeral = _NUMERAL.match(text)
-    if numeral and _BASE.fullmatch(text.rstrip(". "), numeral.end()):
-        return numeral[0].replace("(", "")
-    return text
+    numeral = _NUMERAL.fullmatch(text.rstrip(". "))
+    return numeral["digits"].replace("(", "") if numeral and _base_of(numeral) else text
+
+
+def _base_of(numeral: re.Match[str]) -> int | None:
+    """None if the subscript is no base, as in 2A_1, whose letter is a variable."""
+    name = numeral["braced"] or numeral["bare"]
+    if name is None:
+        return None
+    base = int(name) if name.isdigit() else _BASE_NAMES.get(name)
+    has_letters = any(map(str.isalpha, numeral["digits"]))
+    return None if base is None or (has_letters and base <= 10) else base
 
 
 def _in_the_form_of(key: Quantity, text: str) -> Quantity:

@@ -22,8 +22,8 @@ from lightrft_like.errors import UserError
 from lightrft_like.models.probe import media_samples
 from lightrft_like.rewards.model import is_scalar
 from lightrft_like.runs.progress import messages_shown
+from lightrft_like.runs.text import printable
 from lightrft_like.strategies import make_strategy
-from lightrft_like.tools.terminal import printable
 
 log = logging.getLogger(__name__)
 _HELP = """\

@@ -1,17 +1,11 @@
-"""Text for the terminal."""
+"""An evaluation's summary, for the terminal."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-# Control characters but for tab and newline, overrides of the writing direction, and halves of surrogate pairs.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from lightrft_like.runs.text import printable
+
 _SHARES = ("accuracy", "pass@", "majority", "truncated", "unanswered")
-
-
-def printable(text: str) -> str:
-    """The text with control characters escaped, so that a model's output cannot drive the terminal."""
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def summary_lines(summary: Mapping[str, Any]) -> Iterator[str]:

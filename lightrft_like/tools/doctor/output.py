@@ -4,7 +4,7 @@ import textwrap
 
 import torch
 
-from lightrft_like.tools.terminal import printable
+from lightrft_like.runs.text import printable
 
 GB = 2**30
 
