@@ -197,10 +197,6 @@ def prompted_as_trained(data: DataConfig, run: Path) -> DataConfig:
     return data.model_copy(update={name: getattr(stored, name) for name in changed.keys() - data.model_fields_set})
 
 
-def used_settings(command: str, tree: Mapping[str, Any]) -> dict[str, Any]:  # ALIAS
-    return INFERENCE_CONFIGS[command].used_settings(tree)
-
-
 def _training_config(source: ConfigLike, tree: Mapping[str, Any], flags: Mapping[str, Any]) -> Config | None:
     """The source as a configuration for training, if it was written as one."""
     has_training_data = isinstance(tree.get("data"), dict) and tree["data"].get("train")

@@ -6,7 +6,17 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PlainSerializer, PositiveFloat, PositiveInt, SecretStr, SerializationInfo, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainSerializer,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    SerializationInfo,
+    model_validator,
+)
 from pydantic_core import to_jsonable_python
 
 from lightrft_like.config.base import EngineName, Section, entries
@@ -35,12 +45,6 @@ class RewardConfig(Section):
     """Factor in the summed reward."""
     label: str | None = None
     """Its name in the metrics."""
-
-    def __new__(cls, **fields: Any) -> Any:  # ALIAS
-        return super().__new__(REWARD_KINDS.get(fields.get("name"), cls))
-
-    def __getattr__(self, name: str) -> Any:  # ALIAS
-        return _KIND_DEFAULTS[name] if name in _KIND_DEFAULTS else super().__getattr__(name)
 
     @model_validator(mode="before")
     @classmethod

@@ -47,16 +47,6 @@ class Config(Section):
     run: RunConfig = RunConfig()
     """The output folder, and what is written to it."""
 
-    def check_for(self, command: str, eval_given: bool = False, resuming: bool = False) -> None:  # ALIAS
-        from lightrft_like.config.commands import for_command
-
-        for_command(self, command).check(eval_given, resuming)
-
-    def needs_reference(self, command: str) -> bool:  # ALIAS
-        from lightrft_like.config.commands import for_command
-
-        return for_command(self, command).has_reference
-
     @property
     def has_stale_samples(self) -> bool:
         """Whether a step may train on samples that earlier weights have generated."""

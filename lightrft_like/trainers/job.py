@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from lightrft_like.experience.maker import ExperienceMaker
 
 
-@dataclass  # ALIAS: frozen
+@dataclass(frozen=True)
 class Job:
     """What exists before any weights are loaded. A trainer hands each of its parts only what that part needs."""
 
@@ -37,11 +37,6 @@ class Job:
     train: Dataset
     eval: Dataset
     mixed: Dataset
-    last_step: int = 0  # ALIAS
-
-    command = property(lambda self: self.config.command)  # ALIAS
-    phase = property(lambda self: self.timer.phase)  # ALIAS
-    seconds = property(lambda self: self.timer.seconds, lambda self, _: self.timer.reset())  # ALIAS
 
 
 class Trainer(ABC):
@@ -51,7 +46,7 @@ class Trainer(ABC):
     learners: dict[str, Learner]  # the models that train; "actor" is the result
     reference: Runner | None = None  # if its loss compares the actor with the model that it started from
     experience_maker: "ExperienceMaker | None" = None  # if the trainer generates
-    last_step = property(lambda self: self.job.last_step, lambda self, n: setattr(self.job, "last_step", n))  # ALIAS
+    last_step = 0  # `plan_steps` sets it
 
     def __init__(self, job: Job) -> None:
         self.job = job

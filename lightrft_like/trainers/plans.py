@@ -37,13 +37,6 @@ class Plan:
     given_keys: frozenset[str]  # the settings that the user chose when the run began
     model_in_memory: "ModelInMemory | None" = None  # to be saved at config.model.path
 
-    command = property(lambda self: self.config.command)  # ALIAS
-
-    def trainer(self, job: Any) -> Any:  # ALIAS
-        from lightrft_like.trainers.setup import make_trainer
-
-        return make_trainer(self, job)
-
 
 @dataclass(frozen=True)
 class EvalPlan:
