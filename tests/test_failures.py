@@ -264,9 +264,9 @@ def test_a_signal_kills_only_a_rank_that_a_users_function_keeps_from_saving():
     blocked.receive(["begin", 0, "main call", "a reward"], 0)
     for state in (saving, blocked):
         state.receive(["heartbeat", ""], 500)
-        assert state.obstacle(500) is None
+        assert state.call_blocking_signal(500) is None
         state.signalled = 400
-    assert saving.obstacle(500) is None and blocked.obstacle(500) == "a reward"
+    assert saving.call_blocking_signal(500) is None and blocked.obstacle(500) == "a reward"
 
 
 def test_sys_exit_in_async_code_is_an_error_and_later_calls_work():

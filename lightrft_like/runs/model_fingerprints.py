@@ -23,6 +23,7 @@ from lightrft_like.config import ModelConfig
 from lightrft_like.data.pretrained import Pretrained, loading
 from lightrft_like.errors import UserError, first_line
 from lightrft_like.runs.state import read_state
+from lightrft_like.transformers_internals import optional_file
 
 # A larger model is sampled, evenly within every tensor, and about this many of its values are read.
 SAMPLED_VALUES = 2**28
@@ -113,7 +114,7 @@ def _adapter_fingerprint(path: str) -> str:
 
 def _weight_files(path: str, names: tuple[str, ...]) -> list[str]:
     for name in names:
-        if file := cached_file(path, name, _raise_exceptions_for_missing_entries=False):
+        if file := optional_file(path, name):
             return utils.hub.get_checkpoint_shard_files(path, file)[0] if name.endswith(".json") else [file]
     return []  # loading the model will say what is missing
 

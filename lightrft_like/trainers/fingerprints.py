@@ -5,6 +5,7 @@ from typing import Any
 
 from lightrft_like.config.code_fingerprints import code_fingerprint
 from lightrft_like.config.importing import import_function, is_import_path, name_of
+from lightrft_like.config.rewards import LocalModelConfig
 from lightrft_like.data.fingerprints import data_fingerprint
 from lightrft_like.data.format_1 import matches_format_1
 from lightrft_like.runs.model_fingerprints import model_fingerprints, weights_fingerprint
@@ -44,7 +45,7 @@ def _code_fingerprints(plan: Plan) -> dict[str, str]:
     """Of the user's functions and of reward models. Each key is a kind and a name, as in "reward accuracy"."""
     fingerprints = {}
     for reward in plan.rewards:
-        path = getattr(reward.config, "path", None)
+        path = reward.config.path if isinstance(reward.config, LocalModelConfig) else None
         fingerprint = weights_fingerprint(path, "rewards") if path else code_fingerprint(reward.function)
         fingerprints[f"reward {reward.label}"] = fingerprint
 

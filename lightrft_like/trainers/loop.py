@@ -185,7 +185,10 @@ class Loop:
         self._is_saving = False
 
     def _save_after_failure(self, error: BaseException) -> None:
-        """Save the last whole step, if all ranks can still take part and none has changed its weights since."""
+        """Save the last whole step, if all ranks can still take part and none has changed its weights since.
+
+        distributed/stopping.py describes how the ranks stop together.
+        """
         world = self.world
         step = self.state.step
         failed_here = not isinstance(error, PeerFailed)
