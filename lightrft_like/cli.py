@@ -25,7 +25,8 @@ from lightrft_like.config.secrets import handed_over
 from lightrft_like.config.sweep import SweepConfig
 from lightrft_like.errors import TrainingError, UserError
 from lightrft_like.rewards.loading import resolve
-from lightrft_like.tools.terminal import printable, summary_lines
+from lightrft_like.runs.text import printable
+from lightrft_like.tools.terminal import summary_lines
 from lightrft_like.trainers.plans import make_plan
 
 Overrides = dict[str, Any]  # by dotted key

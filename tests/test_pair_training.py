@@ -19,7 +19,7 @@ from lightrft_like.algorithms.preferences import bradley_terry
 from lightrft_like.cli import main
 from lightrft_like.config import RewardModelConfig
 from lightrft_like.errors import UserError
-from lightrft_like.models.batching import separated
+from lightrft_like.models.batching import split_by_context
 from lightrft_like.models.media import stock_inputs
 from lightrft_like.strategies.ddp import Replicated
 
@@ -181,7 +181,7 @@ def test_scores_equal_pooling_over_the_stock_states(media_model, family, kind, p
         outputs = model.score(stock(**inputs, output_hidden_states=True).hidden_states[-1][0])
         logits, values = outputs.chunk(2, 1)
         expected.append(outputs[-1] if pooling == "last" else (logits.softmax(0) * values).sum(0).view(2, -1).sum(1))
-    torch.testing.assert_close(model(separated(groups)), torch.stack(expected), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(model(split_by_context(groups)), torch.stack(expected), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("architecture", ["llama-tied", "gemma2-softcap", "phi3-longrope", "bloom-alibi"])

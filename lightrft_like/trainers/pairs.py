@@ -24,7 +24,7 @@ from lightrft_like.data.validation import Survey
 from lightrft_like.errors import UserError
 from lightrft_like.experience.dispatcher import Dispatcher
 from lightrft_like.experience.logged import LoggedMeans, logged_means
-from lightrft_like.models.batching import fed
+from lightrft_like.models.batching import response_input_ids
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.runs.files import Record
 from lightrft_like.strategies import Runner
@@ -197,4 +197,8 @@ def _summed_logprobs(
 
 def _input_tokens(pairs: list[Group]) -> int:
     """Of both sides, each with its prompt."""
-    return sum(len((side.context or pair.prompt).ids) + len(fed(side)) for pair in pairs for side in pair.rollouts)
+    tokens = 0
+    for pair in pairs:
+        for side in pair.rollouts:
+            tokens += len((side.context or pair.prompt).ids) + len(response_input_ids(side))
+    return tokens
