@@ -19,11 +19,6 @@ def set_attention_implementation(config: Any, name: str) -> None:
     config._attn_implementation = name
 
 
-def is_stateful(model: Any) -> bool:
-    """Whether the model declares layers that carry a state from token to token, as Mamba's do."""
-    return getattr(model, "_is_stateful", False)
-
-
 def model_from_config(model_class: Any, config: Any, trust_remote_code: bool, **options: Any) -> Any:
     """A model with new weights. Only the Auto classes have a public method for that."""
     if hasattr(model_class, "from_config"):

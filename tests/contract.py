@@ -26,7 +26,7 @@ from lightrft_like.engines.base import Request
 from lightrft_like.engines.factory import make_engine
 from lightrft_like.errors import TrainingError
 from lightrft_like.experience.episodes import EpisodeRunner
-from lightrft_like.models.batching import rollouts_of, separated
+from lightrft_like.models.batching import rollouts_of, split_by_context
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.models.media import stock_inputs
 from lightrft_like.strategies import make_strategy
@@ -201,7 +201,7 @@ def episodes_with_pictures_are_sampled_in_the_context_that_is_trained(bench):
         with bench.engine.awake(bench.actor):
             runner.run(bench.engine, groups, [Request(g.prompt, [(0, 0), (0, 1)], TEMPERATURE) for g in groups])
     assert max(rollout.environment_reward for rollout in rollouts_of(groups)) == 4
-    for group in separated(groups):
+    for group in split_by_context(groups):
         with torch.no_grad():
             logprobs = bench.actor([group], TEMPERATURE)[0].cpu()
         sampled = torch.cat([rollout.sampler_logprobs for rollout in group.rollouts])

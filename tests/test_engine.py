@@ -15,12 +15,19 @@ PROMPTS = [group.prompt for group in random_groups([(3, []), (8, []), (1, []), (
 MANY_STOPS = list("abcdefghijklmnopqrstuvwxyz0123")  # so that responses end at scattered times
 
 
+@pytest.fixture(autouse=True, params=["kernels", pytest.param("torch", marks=pytest.mark.full)])
+def either_implementation(request):
+    """Every test here runs with the CPU kernels, and in the full suite also on the torch code that GPUs use."""
+    if request.param == "torch":
+        request.getfixturevalue("without_cpu_kernels")
+
+
 def assert_logprobs_equal_stock(path, prompts, results, temperature=1.0):
     stock = stock_model(path)
     for prompt, rollouts in zip(prompts, results, strict=True):
         for rollout in rollouts:
             expected = stock_logprobs(stock, prompt.ids, rollout.ids, temperature)
-            assert torch.allclose(rollout.arrays["sampler_logprobs"], expected, atol=2e-4)
+            assert torch.allclose(rollout.sampler_logprobs, expected, atol=2e-4)
 
 
 @pytest.mark.parametrize("name", tiny.ARCHITECTURES)
@@ -32,6 +39,18 @@ def test_logprobs_equal_stock_at_the_sampling_temperature(text_model, name):
     assert_logprobs_equal_stock(text_model(name), prompts, results, 0.7)
 
 
+@pytest.mark.parametrize(
+    ("name", "kernels_off"),
+    [("llama-tied", False), ("llama-tied", True), ("gemma2-softcap", True), ("gpt-oss-sinks", True)],
+)
+def test_continuous_batching_with_and_without_the_cpu_kernels(tmp_path, request, name, kernels_off):
+    if kernels_off:
+        request.getfixturevalue("without_cpu_kernels")
+    path = tiny.save_text_model(tmp_path, name, head_dim=16)  # a size that the attention kernel takes
+    results = generate(path, PROMPTS, max_new_tokens=20, stop=MANY_STOPS, cache_gb=1e-4)
+    assert_logprobs_equal_stock(path, PROMPTS, results)
+
+
 @pytest.mark.parametrize(("name", "size"), [("llama-tied", "hidden_size"), ("gpt2-learned-positions", "n_embd")])
 def test_packed_projections_follow_the_current_weights(tmp_path, name, size):
     path = tiny.save_text_model(tmp_path, name, random=False, **{size: 256})
@@ -40,7 +59,7 @@ def test_packed_projections_follow_the_current_weights(tmp_path, name, size):
         with engine.awake(learner):
             (rollouts,) = engine.generate([Request(PROMPTS[1], [(0,), (1,)], 1.0)])
         expected = learner([Group(PROMPTS[1], rollouts)])[0]
-        assert torch.allclose(torch.cat([r.arrays["sampler_logprobs"] for r in rollouts]), expected, atol=1e-3)
+        assert torch.allclose(torch.cat([r.sampler_logprobs for r in rollouts]), expected, atol=1e-3)
         tiny.randomise(learner.module, seed)
 
 
@@ -111,7 +130,7 @@ def test_in_bf16_large_attention_scores_do_not_part_the_engine_from_the_trainer(
     engine.strategy.dtype = torch.bfloat16
     with engine.awake(learner):
         (rollouts,) = engine.generate([Request(PROMPTS[1], [(i,) for i in range(8)], 1.0)])
-    sampled = torch.cat([rollout.arrays["sampler_logprobs"] for rollout in rollouts])
+    sampled = torch.cat([rollout.sampler_logprobs for rollout in rollouts])
     assert (learner([Group(PROMPTS[1], rollouts)])[0] - sampled).abs().mean() < 0.03
 
 
@@ -141,5 +160,5 @@ def test_ids_beyond_the_tokenizer_are_neither_sampled_nor_normalised_over(tmp_pa
     actor.backbone.model.lm_head.bias.data[300] = 50
     (rollouts,) = generate(path, PROMPTS[:1], 8, actor, max_new_tokens=4)
     assert max(max(rollout.ids) for rollout in rollouts) < len(tiny.make_tokenizer())
-    sampled = torch.cat([rollout.arrays["sampler_logprobs"] for rollout in rollouts])
+    sampled = torch.cat([rollout.sampler_logprobs for rollout in rollouts])
     assert torch.allclose(actor([Group(PROMPTS[0], rollouts)])[0], sampled, atol=1e-4)

@@ -154,9 +154,7 @@ def test_a_recorded_step_gives_the_same_samples(text_model, name, settings, monk
     found = sampled(text_model(name), tracer, **settings)
     assert tracer.recordings <= 2 and tracer.replays > 30
     assert [r.ids for r in found] == [r.ids for r in expected] and len({len(r.ids) for r in found}) > 4
-    torch.testing.assert_close(
-        *(flat(r.arrays["sampler_logprobs"] for r in own) for own in (found, expected)), atol=1e-4, rtol=0
-    )
+    torch.testing.assert_close(*(flat(r.sampler_logprobs for r in own) for own in (found, expected)), atol=1e-4, rtol=0)
 
 
 def test_a_model_that_makes_the_host_wait_decodes_without_a_graph(llama):
@@ -247,7 +245,7 @@ def test_a_later_turn_runs_only_its_new_tokens(text_model, name, cache_gb):
             turns = [(list(request.begun), rollout) for request in requests for rollout in done[request]]
             for begun, rollout in turns:
                 expected = stock_logprobs(stock, PROMPTS[3].ids + begun, rollout.ids)
-                torch.testing.assert_close(rollout.arrays["sampler_logprobs"], expected, atol=2e-4, rtol=0)
+                torch.testing.assert_close(rollout.sampler_logprobs, expected, atol=2e-4, rtol=0)
             requests = [
                 Request(PROMPTS[3], [(i,)], 1.0, b + r.ids + observation, limit) for i, (b, r) in enumerate(turns)
             ]
@@ -262,7 +260,7 @@ def test_later_turns_together_stay_below_the_length_that_changes_the_model(text_
         turns = [Request(PROMPTS[0], [(0,)], 1.0, [*r.ids, 9, 8, 7, 6, 5], 2) for r in engine.collect(True)[first]]
         for turn, (rollout,) in zip(turns, engine.generate(turns), strict=True):
             expected = stock_logprobs(stock, PROMPTS[0].ids + turn.begun, rollout.ids)
-            torch.testing.assert_close(rollout.arrays["sampler_logprobs"], expected, atol=2e-4, rtol=0)
+            torch.testing.assert_close(rollout.sampler_logprobs, expected, atol=2e-4, rtol=0)
 
 
 def test_in_bf16_a_frozen_head_is_cast_for_the_rollout(llama):
@@ -272,7 +270,7 @@ def test_in_bf16_a_frozen_head_is_cast_for_the_rollout(llama):
         (rollouts,) = engine.generate([Request(PROMPTS[1], [(0,)], 1.0)])
     shape = list(learner.module.backbone.model.lm_head.weight.shape)
     assert not [e for e in profile.events() if e.name == "aten::_to_copy" and e.input_shapes[0] == shape]
-    assert (learner([Group(PROMPTS[1], rollouts)])[0] - rollouts[0].arrays["sampler_logprobs"]).abs().mean() < 0.03
+    assert (learner([Group(PROMPTS[1], rollouts)])[0] - rollouts[0].sampler_logprobs).abs().mean() < 0.03
 
 
 def test_decoding_adds_an_adapter_to_the_packed_weights(tmp_path):
@@ -281,7 +279,7 @@ def test_decoding_adds_an_adapter_to_the_packed_weights(tmp_path):
     with engine.awake(learner):
         (rollouts,) = engine.generate([Request(PROMPTS[1], [(0,), (1,)], 1.0)])
     expected = learner([Group(PROMPTS[1], rollouts)])[0]
-    torch.testing.assert_close(flat(r.arrays["sampler_logprobs"] for r in rollouts), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(flat(r.sampler_logprobs for r in rollouts), expected, atol=1e-3, rtol=0)
 
 
 def test_a_large_group_is_cut_evenly():

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import gelu, rms_norm, scaled_dot_product_attention, silu
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from lightrft_like import kernels
 from lightrft_like.data.types import Group
 from lightrft_like.engines.base import Request
 from lightrft_like.kernels import cpu, rotary
@@ -177,7 +178,7 @@ def test_a_rollout_and_its_gradient_are_the_same_without_the_kernels(tmp_path, m
         with engine.awake(learner):
             sampled = engine.generate([Request(p, [(i, m) for m in range(7)], 1.0) for i, p in enumerate(prompts)])
         learner.backward(learner([Group(*pair) for pair in zip(prompts, sampled, strict=True)])[0].sum())
-        results.append((flat(r.arrays["sampler_logprobs"] for own in sampled for r in own), gradient(learner.module)))
+        results.append((flat(r.sampler_logprobs for own in sampled for r in own), gradient(learner.module)))
         assert len(used) == 6 * available
     assert all(relative_error(*pair) < 1e-4 for pair in zip(*results, strict=True))
 
@@ -189,6 +190,16 @@ def test_kernels_run_where_no_folder_can_be_written():
     # With this as the only place to look, and no such folder named, Numba finds none.
     environment = os.environ | {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "tensor(8.)\n"
+
+
+def test_the_environment_switches_the_kernels_off_and_numba_is_not_imported():
+    code = (
+        "import sys, torch; from lightrft_like import kernels; x = torch.ones(1, 1, 1, 16);"
+        "print(kernels.attention_name(x), round(kernels.gated_silu(x, x).sum().item(), 2), 'numba' in sys.modules)"
+    )
+    environment = os.environ | {"LIGHTRFT_CPU_KERNELS": "0"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "PyTorch 11.7 False\n"
+    assert kernels.attention_name(torch.ones(1, 1, 1, 16)) == "ours for x86"
 
 
 def test_a_request_cannot_outgrow_the_cache(llama):

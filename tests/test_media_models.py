@@ -22,8 +22,10 @@ from tiny_media import FAMILIES, make_media, mixed_rows
 
 import lightrft_like
 from lightrft_like import UserError
-from lightrft_like.config import ModelConfig
+from lightrft_like.config import DataConfig, ModelConfig
+from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.encoding import encoder as encoding
+from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Group
 from lightrft_like.models.batching import rollouts_of
 
@@ -92,7 +94,7 @@ def test_engine_trainer_and_gradient_equal_stock_on_mixed_rows(media_model, fami
     for group, rollouts in zip(groups, results, strict=True):  # the stock forward cannot take a sampled placeholder
         group.rollouts = [rollout for rollout in rollouts if not set(rollout.ids) & set(placeholders(path))]
     expected = flat(stock.logprobs(rows[group.row], r.ids) for group in groups for r in group.rollouts)
-    assert relative_error(flat(r.arrays["sampler_logprobs"] for r in rollouts_of(groups)), expected) < 1e-5
+    assert relative_error(flat(r.sampler_logprobs for r in rollouts_of(groups)), expected) < 1e-5
     batches = actor.backbone.packer.pack(groups, 10_000)
     expected = flat(stock.logprobs(rows[g.row], r.ids) for batch in batches for g in batch for r in g.rollouts)
     logprobs, factors = flat(actor(batch)[0] for batch in batches), torch.linspace(-1, 2, len(expected))
@@ -196,7 +198,7 @@ def test_a_videos_frame_rate_reaches_the_positions(media_model):
         groups, generate(path, [g.prompt for g in groups], 1, actor, max_new_tokens=3), strict=True
     ):
         group.rollouts = rollouts
-    sampled = flat(r.arrays["sampler_logprobs"] for r in rollouts_of(groups))
+    sampled = flat(r.sampler_logprobs for r in rollouts_of(groups))
     assert torch.allclose(actor(groups)[0], sampled, atol=1e-5)
     assert not torch.allclose(sampled[:3], sampled[3:], atol=1e-4)
 
@@ -211,8 +213,11 @@ def test_processor_settings_take_effect_and_are_saved(media_model, tmp_path):
     assert len(dataset_of(str(tmp_path / "small/model"), rows).group(0).prompt.ids) == lengths[1]
 
 
-def test_a_template_that_loses_the_media_is_refused(media_model):
-    dataset = dataset_of(media_model("llava"), [{"prompt": "?", "image": make_media("image", 0)}])
-    dataset.encoder.processor.chat_template = "{{ messages[0].content[-1].text }}"
+def test_a_template_that_loses_the_media_is_refused(media_model, tmp_path):
+    template = tmp_path / "text_only.jinja"
+    template.write_text("{{ messages[0].content[-1].text }}")
+    pretrained = Pretrained(ModelConfig(path=media_model("llava"), chat_template=str(template)))
+    rows = [{"prompt": "?", "image": make_media("image", 0)}]
+    dataset = Dataset("train", rows, encoding.Encoder(pretrained, DataConfig()), "prompts", None)
     with pytest.raises(UserError, match=r"row 1.*template"):
         surveyed(dataset)

@@ -10,7 +10,6 @@ The receiving ends are `_load_weights` in vllm/engine.py and sglang/engine.py, a
 weight_sync_check.py checks the first sync. The native engine needs none, since it runs the trainer's own modules.
 """
 
-import copy
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -18,11 +17,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
-from lightrft_like import torch_internals
+from lightrft_like import peft_internals, torch_internals, transformers_internals
 from lightrft_like.errors import UserError
-from lightrft_like.models.hooks import attribute_set
 from lightrft_like.models.lora import adapted_tied_layers
 from lightrft_like.strategies import Runner
 
@@ -30,10 +27,10 @@ NamedTensor = tuple[str, Tensor]
 _MODEL_PREFIX = "backbone.model."  # where the transformers model sits in an actor
 # Tensors that are synced together, since transformers may fuse or split any of them when it converts their layout.
 _SYNC_UNIT = re.compile(
-    r"""
-    .*?\.\d+(?=\.)                                                    # a numbered layer, with all below it
-    | .*?(?=\.(base_layer|lora_\w+|modules_to_save|original_module)\.)  # or else a module that peft has wrapped
-    | .*(?=\.)                                                        # or else the tensor's own module
+    rf"""
+    .*?\.\d+(?=\.)                                 # a numbered layer, with all below it
+    | .*?(?=\.({peft_internals.WRAPPER_PARTS})\.)  # or else a module that peft has wrapped
+    | .*(?=\.)                                     # or else the tensor's own module
     """,
     re.VERBOSE,
 )
@@ -52,14 +49,10 @@ def stream_weights(model: Runner) -> Iterator[NamedTensor]:
         )
     # Only the thinker of an Omni model is loaded, and its checkpoint has that part under a prefix.
     prefix = "thinker." if stock.config.model_type.endswith("_thinker") else ""
-    # Only rank 0 has read a checkpoint. Without its record of that, all ranks take the architecture's usual names.
-    stock._weight_conversions = getattr(stock, "_weight_conversions", None)
     for names in _sync_units(module):
         with model.unsharded(names) as gathered:
-            tensors = dict(_plain(gathered, names, dtype))
-        with attribute_set(stock, "_weight_conversions", None):
-            converted = revert_weight_conversion(stock, tensors)
-        for name, tensor in converted.items():
+            tensors = dict(_merged_tensors(gathered, names, dtype))
+        for name, tensor in transformers_internals.checkpoint_layout(stock, tensors).items():
             yield prefix + name, tensor.to(model.strategy.world.device).contiguous()
 
 
@@ -89,25 +82,13 @@ def _sync_units(module: Any) -> Iterable[list[str]]:
     return units.values()
 
 
-def _plain(module: Any, names: list[str], dtype: torch.dtype) -> Iterator[NamedTensor]:
+def _merged_tensors(module: Any, names: list[str], dtype: torch.dtype) -> Iterator[NamedTensor]:
     """The tensors as the model without peft would have them."""
     for name in names:
-        owner, _, leaf = name.rpartition(".")
-        if re.search(r"\.(lora_\w+|original_module)\.", name):
+        stock_name = peft_internals.stock_name(name)
+        if stock_name is None:
             continue
-        tensor = getattr(module.get_submodule(owner), leaf)
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
-        if hasattr(tensor, "quant_state"):
-            from bitsandbytes.functional import dequantize_4bit
-
-            tensor = dequantize_4bit(tensor.data, tensor.quant_state).float()
-            if owner.endswith(".base_layer"):
-                tensor += module.get_submodule(owner.removesuffix(".base_layer")).get_delta_weight("default")
-        elif owner.endswith(".base_layer") and leaf != "bias":
-            layer = copy.deepcopy(module.get_submodule(owner.partition(".base_layer")[0])).float()
-            while hasattr(layer, "base_layer"):  # fused experts have a wrapper for each of their tensors
-                layer.merge()
-                layer = layer.base_layer
-            tensor = getattr(layer, leaf)
-        plain = re.sub(r"\.(base_layer|modules_to_save\.default)(?=\.)", "", name).removeprefix(_MODEL_PREFIX)
-        yield plain, tensor.detach().to(dtype) if is_parameter else tensor.detach()
+        tensor = peft_internals.merged_tensor(module, name)
+        if isinstance(tensor, torch.nn.Parameter):  # buffers keep their dtype
+            tensor = tensor.to(dtype)
+        yield stock_name.removeprefix(_MODEL_PREFIX), tensor.detach()

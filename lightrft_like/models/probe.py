@@ -17,7 +17,6 @@ from lightrft_like.models.backbone import Backbone, Path
 from lightrft_like.models.batching import rollouts_of
 from lightrft_like.models.hooks import attribute_set, forward_replaced
 from lightrft_like.peft_internals import base_layer
-from lightrft_like.transformers_internals import is_stateful
 
 _TOLERANCE = 1e-3  # on log-probs in fp32, where round-off stays below 1e-4
 _BUDGET = 8192  # tokens in a micro-batch of the probe
@@ -141,12 +140,12 @@ def _stock_logprobs(actor: Actor, group: Group, rollout: Rollout) -> Tensor:
 
 
 def _unsupported_layers(backbone: Backbone) -> str | None:
-    """Why the model's declared layer types rule shared-prompt attention out, if they do."""
+    """Why the model's declared layer types rule shared-prompt attention out. The comparison finds undeclared ones."""
     if backbone.model.config.is_encoder_decoder:
         return "it is an encoder-decoder model, whose encoder runs once per group"
     kinds = set(getattr(backbone.text_config, "layer_types", None) or ()) - _ATTENTION_LAYERS
-    if kinds or is_stateful(backbone.model):
-        return f"its {', '.join(sorted(kinds)) or 'recurrent'} layers carry state from one token to the next"
+    if kinds:
+        return f"its {', '.join(sorted(kinds))} layers carry state from one token to the next"
     return None
 
 

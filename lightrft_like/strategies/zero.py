@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lightrft_like.config import OptimConfig
 from lightrft_like.errors import import_extra
-from lightrft_like.models.batching import filler
+from lightrft_like.models.batching import dummy_group
 from lightrft_like.strategies import deepspeed_internals, optimizers
 from lightrft_like.strategies.base import Learner, State, stored_name
 from lightrft_like.strategies.fsdp import FullySharded
@@ -142,7 +142,7 @@ class _ZeroLearner(Learner):
 
     def _empty_update(self) -> None:
         """An update at a rate of zero. It creates the optimizer's state, and copies master to compute weights."""
-        output = self([filler()])
+        output = self([dummy_group()])
         self.backward((output if isinstance(output, Tensor) else output[0]).sum())
         optimizers.set_rate(self.optimizer, 0.0)
         self.engine.step()
