@@ -36,7 +36,6 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.25
 # How long a failed rank waits for the others. If it has left them in a model's collective, they never come.
 WAIT_FOR_PEERS_SECONDS = 120.0
-MEETING_SECONDS = WAIT_FOR_PEERS_SECONDS  # ALIAS
 # How long the other ranks delay their exit. torchrun kills all ranks once one exits, and the error must be printed.
 GRACE_SECONDS = 3.0
 _job_numbers = itertools.count()  # a script may run several jobs, and each needs its own keys in the store
@@ -76,9 +75,6 @@ class StopRequest:
         self.in_interruptible_work = False  # a signal raises `Abandoned` in the main thread at once
         self.weights_changed = False  # the step has updated weights, so it has to finish before they can be saved
         self.all_ranks_stopped = False  # they have stopped at the same point, so they can still call collectives
-
-    deferred = property(lambda s: s.weights_changed, lambda s, v: setattr(s, "weights_changed", v))  # ALIAS
-    together = property(lambda s: s.all_ranks_stopped, lambda s, v: setattr(s, "all_ranks_stopped", v))  # ALIAS
 
     def request(self) -> None:
         """As a signal would, this makes every rank drop its sampling and scoring."""

@@ -120,8 +120,6 @@ class World:
         if signal_number:
             raise Interrupted(128 + signal_number)
 
-    poll = raise_if_interrupted  # ALIAS
-
     def unless_stopped(self, work: Callable[[], T], at_once: bool = True) -> T:
         """Runs `work`, which must change no weights. After a signal, drops it and raises Interrupted on all ranks.
 

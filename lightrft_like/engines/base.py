@@ -60,9 +60,6 @@ class Engine(ABC):
     )
     """Shown when its log-probs differ from the trainer's."""
 
-    alone = property(lambda self: self.interruptible)  # ALIAS
-    suspects = property(lambda self: self.logprob_gap_causes)  # ALIAS
-
     def start(self) -> None:  # noqa: B027 - optional
         """Called once the trainer's models are loaded, so that the engine can size itself by the memory left."""
 

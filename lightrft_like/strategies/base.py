@@ -36,7 +36,6 @@ def stored_name(name: str) -> str:
 class Strategy(ABC):
     is_sharded = False
     """If so, a pass through a model has collectives, and every rank must make the same number of passes."""
-    lockstep = property(lambda self: self.is_sharded)  # ALIAS
 
     def __init__(self, config: StrategyConfig, world: World, dtype: torch.dtype) -> None:
         self.config = config
@@ -107,8 +106,6 @@ class Runner:
     def unsharded(self, names: Collection[str] | None = None) -> Iterator[Any]:
         """Yields the model with whole weights (all, or those named), to use without collectives. All ranks enter."""
         yield self.module
-
-    whole = property(lambda self: self.unsharded)  # ALIAS
 
     def assign(self, name: str, full: Tensor) -> None:
         """Sets a parameter that does not train, by its stored name."""
