@@ -31,6 +31,7 @@ PAGES = {
     "docs/thinking-models.md": {"thinking": 1, "short_reasoning": 1, "worked": 1},
     "docs/vision-models.md": {"colours": 2},
     "docs/laptop-to-gpus.md": {"laptop": 4},
+    "docs/branching.md": {"trunk": 4, "slower": 4},
 }
 SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -112,7 +113,7 @@ def test_settings_that_the_manual_names_exist(page):
         mappings = [known for known in KEYS if key.startswith(f"{known}.")]
         assert mappings or any(f"{known}.".startswith(f"{key}.") for known in KEYS), key
         if value and key in KEYS and "Literal" in (kind := str(KEYS[key].annotation)):
-            assert repr(value) in kind, f"{key}: {value}"
+            assert (value if value.isdigit() else repr(value)) in kind, f"{key}: {value}"
 
 
 def test_messages_that_troubleshooting_quotes_exist():
