@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
-from transformers.utils import cached_file
-
 from lightrft_like.config import ModelConfig, RolloutConfig
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Prompt, Rollout
@@ -17,6 +15,7 @@ from lightrft_like.models.ilql import HEADS_FILE, with_heads
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.strategies import Runner, Strategy
 from lightrft_like.strategies.ddp import Replicated
+from lightrft_like.transformers_internals import optional_file
 
 
 class Generator:
@@ -32,7 +31,7 @@ class Generator:
         strategy: Strategy,
         prompt_limit: int | None = None,
     ) -> None:
-        if cached_file(pretrained.path, HEADS_FILE, _raise_exceptions_for_missing_entries=False):
+        if optional_file(pretrained.path, HEADS_FILE):
             if config.engine not in ("auto", "native"):
                 raise UserError("rollout.engine: only `native` guides a result of `ilql` by its values")
             config = config.model_copy(update={"engine": "native"})

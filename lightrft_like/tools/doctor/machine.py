@@ -55,16 +55,14 @@ def describe_fast_paths(job: Job, engine: Engine | None, attention: str | None) 
         print_fact("attention", "not probed")
     elif attention == "shared":
         print_fact("attention", "shared: a group pays for its prompt once")
-        if hasattr(kernels, "attention_name"):  # ALIAS
-            kernel = kernels.attention_name(
-                torch.empty(1, 8, 1, 128, dtype=job.strategy.dtype, device=job.world.device)
-            )
+        heads = torch.empty(1, 8, 1, 128, dtype=job.strategy.dtype, device=job.world.device)  # of a typical size
+        kernel = kernels.attention_name(heads)
     else:
         print_fact("attention", f"plain ({attention}): prompts are not shared")
     print_fact("kernel", f"{kernel}, in {dtype_name(job.strategy.dtype)}")
 
     if engine:
-        print_fact("engine", getattr(engine, "name", "native"))  # ALIAS
+        print_fact("engine", engine.name)
         if attention == "shared" and isinstance(engine, NativeEngine):
             print_fact("decoding", engine.speed_ups)
         updates = config.optim.updates_per_step * config.optim.epochs_per_step
