@@ -7,8 +7,7 @@ A step is made up, in the shape of GRPO on maths: 128 groups of 8 samples of 2,0
 With `--dense` all tokens are equally common, and each has an advantage of its own and no number near 0, so that all
 digits are in use.
 
-The page is rewritten at every step, as it is when steps take a minute or more. To measure another checkout, put it on
-PYTHONPATH; the script also knows the layout of commit 4aa4177.
+The page is rewritten at every step, as it is when steps take a minute or more.
 """
 
 import argparse
@@ -31,6 +30,7 @@ from lightrft_like.data.types import Example, Group, Prompt, Rollout
 from lightrft_like.distributed import join
 from lightrft_like.runs import monitor
 from lightrft_like.runs.folder import RunFolder
+from lightrft_like.runs.trajectories import TrajectoryWriter
 from lightrft_like.trainers import summaries, trajectories
 
 GROUPS, GROUP_SIZE, PROMPT_TOKENS, RESPONSE_TOKENS, VOCABULARY = 128, 8, 100, 2000, 50_000
@@ -77,21 +77,6 @@ def make_group(step, slot, tokenizer, dense):
     return Group(prompt, rollouts, row=slot, slot=slot, example=Example([], [], prompt.text, {"answer": "7"}))
 
 
-def writer_of(folder, config, world):
-    """The functions that write a step's lines, and that wait for the disk before a checkpoint."""
-    if not hasattr(folder, "add_trajectories"):
-        from lightrft_like.runs.trajectories import TrajectoryWriter
-
-        writer = TrajectoryWriter(folder.trajectories, config.run, world)
-        return writer.add, writer.flush
-
-    def add_as_4aa4177(step, own):
-        lines = sorted(world.concatenate(own), key=lambda line: line["group"])
-        world.on_main(lambda: folder.add_trajectories(step, lines))
-
-    return add_as_4aa4177, lambda: None
-
-
 class Clock:
     def __init__(self):
         self.wall, self.cpu = defaultdict(list), defaultdict(list)  # by part, a value for each step
@@ -115,7 +100,7 @@ def measure(path, world, steps, dense):
     monitor._LEAST_SECONDS, monitor._SHARE = 0, float("inf")
     world.on_main(lambda: (path / "config.yaml").write_text(yaml.safe_dump(config.model_dump(mode="json"))))
     world.on_main(lambda: page.begin(resumed=False))
-    write, flush = writer_of(folder, config, world)
+    writer = TrajectoryWriter(folder.trajectories, config.run, world)
     for step in range(1, steps + 1):
         groups = [make_group(step, slot, tokenizer, dense) for slot in range(GROUPS)]
         world.gather(None)  # the ranks start together
@@ -126,13 +111,13 @@ def measure(path, world, steps, dense):
                 lines = trajectories.lines(step, groups[world.rank :: world.size], tokenizer)
                 trajectories.add_entropy_and_advantages(lines, groups, groups)
             with clock.part("encoding, gathering and writing"):
-                write(step, lines)
+                writer.add(step, lines)
                 del lines
             with clock.part("metrics and the page"):
                 world.on_main(lambda record=record: folder.add_metrics(record))
                 page.add(record)
     with clock.part("waiting for the disk, once a checkpoint"):
-        flush()
+        writer.flush()
     if world.is_main:
         assert page.page.stat().st_size > 1e6, "the page holds no samples"
         clock.show()

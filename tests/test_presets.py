@@ -1,6 +1,7 @@
 """The presets' losses and estimators: worked examples, TRL's values, and that each learns on any number of ranks."""
 
 import math
+from pathlib import Path
 from statistics import fmean, stdev
 
 import datasets
@@ -31,6 +32,7 @@ from lightrft_like.data.types import Group, Prompt
 from lightrft_like.errors import UserError
 from lightrft_like.experience.advantages import AdvantageEstimator, mark_high_entropy
 
+SAPO = Path(__file__).parents[1] / "examples/own_loss/sapo.py"
 T, LN = torch.tensor, math.log
 
 
@@ -98,6 +100,8 @@ def test_extreme_ratios_leave_every_gradient_finite(name):
          {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.1, "epsilon_high": 0.15}),
         ({"dual_clip": 1.5}, {"loss_type": "grpo", "delta": 1.5}),
         ({"name": "gmpo"}, None),
+        ({"loss": f"{SAPO}:sapo", "loss_kwargs": {"tau_positive": 0.7, "tau_negative": 3}},
+         {"loss_type": "sapo", "sapo_temperature_pos": 0.7, "sapo_temperature_neg": 3}),
     ],
 )  # fmt: skip
 def test_losses_equal_trl_on_the_same_tensors(llama, tmp_path, ours, theirs):
@@ -108,7 +112,13 @@ def test_losses_equal_trl_on_the_same_tensors(llama, tmp_path, ours, theirs):
     old, advantages = -torch.rand(8, 7, generator=generator), torch.randn(8, generator=generator)
     logprobs = (old + 0.4 * torch.randn(8, 7, generator=generator)).requires_grad_()
     config = AlgorithmConfig(**ours)
-    losses, clipped = policy_loss(logprobs[mask], old[mask], advantages.repeat_interleave(T(lengths)), lengths, config)
+    tokens = {"logprobs": logprobs[mask], "old_logprobs": old[mask], "lengths": lengths}
+    tokens["advantages"] = advantages.repeat_interleave(T(lengths))
+    if user_loss := config.user_loss():
+        losses = user_loss(**tokens, log_metric=lambda name, value: None)
+    else:
+        losses, clipped = policy_loss(**tokens, config=config)
+        assert clipped.any()
     loss = (losses * T(token_weights(lengths, config.reduction, 9)).repeat_interleave(T(lengths))).sum()
 
     kind, settings = (trl.GRPOTrainer, trl.GRPOConfig) if theirs else (gmpo.GMPOTrainer, gmpo.GMPOConfig)
@@ -126,7 +136,7 @@ def test_losses_equal_trl_on_the_same_tensors(llama, tmp_path, ours, theirs):
     }
     inputs |= {"advantages": advantages, "old_per_token_logps": old, "num_items_in_batch": mask.sum()}
     expected = trainer._compute_loss(trainer.model, inputs)
-    assert clipped.any() and loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     torch.testing.assert_close(*(torch.autograd.grad(value, logprobs)[0] for value in (loss, expected)))
 
 
