@@ -8,16 +8,15 @@ import sys
 import pytest
 import tiny
 import torch
-from helpers import actor_of, engine_of, flat, gradient, random_groups, relative_error, stock_logprobs, stock_model
+from helpers import actor_of, engine_of, flat, gradient, random_groups, relative_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import gelu, rms_norm, scaled_dot_product_attention, silu
-from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from lightrft_like import kernels
 from lightrft_like.data.types import Group
 from lightrft_like.engines.base import Request
-from lightrft_like.kernels import cpu, rotary
+from lightrft_like.kernels import cpu
 
 pytestmark = pytest.mark.skipif(not cpu.ENABLED, reason="the kernels are for x86 Linux")
 THREADS, DIMS = st.integers(1, 3), st.sampled_from([16, 48, 256])
@@ -76,27 +75,6 @@ def test_activations_hold_far_from_zero_and_keep_a_nan():
         lambda x: ours.Activation.run(ours.GELU, x, None), lambda x: gelu(x, approximate="tanh"), states
     )
     assert ours.Activation.run(ours.SILU, torch.full((16,), math.nan), None).isnan().all()
-
-
-@settings(max_examples=30)
-@given(st.integers(1, 2), st.integers(1, 3), st.integers(1, 5), st.sampled_from([32, 96]), THREADS)
-def test_rotation_is_that_of_transformers(rows, heads, tokens, dim, threads):
-    start(threads)
-    angles, states = torch.randn(2, rows, tokens, dim), torch.randn(rows, heads, tokens, dim)
-    assert rotary.fits(states, *angles) and not rotary.fits(states, *angles[..., :16])
-    ours, stock = (lambda x: rotary.rotate(x, *angles)), (lambda x: apply_rotary_pos_emb(x, x, *angles)[0])
-    assert_same_with_gradients(ours, stock, states)
-
-
-@pytest.mark.parametrize(("name", "calls"), [("llama-tied", 4), ("cohere-logit-scale", 0), ("phi-head-bias", 0)])
-def test_only_whole_heads_paired_by_halves_are_rotated_by_the_kernel(tmp_path, monkeypatch, name, calls):
-    path, made, rotate = tiny.save_text_model(tmp_path, name, hidden_size=128, head_dim=32), [], rotary.rotate
-    actor, (group,) = actor_of(path), random_groups([(5, [9])])
-    monkeypatch.setattr(rotary, "rotate", lambda *given: made.append(1) or rotate(*given))
-    expected = stock_logprobs(stock_model(path), group.prompt.ids, group.rollouts[0].ids)
-    assert not made  # the class is as it was
-    torch.testing.assert_close(actor([group])[0], expected, atol=1e-3, rtol=0)
-    assert len(made) == calls
 
 
 def allowed(groups):
@@ -161,11 +139,14 @@ def test_a_rollout_and_its_gradient_are_the_same_without_the_kernels(tmp_path, m
         tmp_path, random=False, hidden_size=256, intermediate_size=256, head_dim=32, attention_bias=True
     )
     prompts, results, used = [group.prompt for group in random_groups([(3, []), (120, [])])], [], set()
-    owners = dict.fromkeys(["decode", "row_spans"], cpu.attention) | {
+    owners = {
+        "decode": cpu.attention,
+        "row_spans": cpu.attention,
         "PackedLinear": cpu.products,
-        "rotate": rotary,
+        "_norm": cpu.rowwise,
+        "_activate": cpu.rowwise,
     }
-    for name, owner in (owners | dict.fromkeys(["_norm", "_activate"], cpu.rowwise)).items():
+    for name, owner in owners.items():
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *given, name=name, real=real: used.add(name) or real(*given))
     for available in (True, False):
@@ -179,7 +160,7 @@ def test_a_rollout_and_its_gradient_are_the_same_without_the_kernels(tmp_path, m
             sampled = engine.generate([Request(p, [(i, m) for m in range(7)], 1.0) for i, p in enumerate(prompts)])
         learner.backward(learner([Group(*pair) for pair in zip(prompts, sampled, strict=True)])[0].sum())
         results.append((flat(r.sampler_logprobs for own in sampled for r in own), gradient(learner.module)))
-        assert len(used) == 6 * available
+        assert len(used) == (len(owners) if available else 0)
     assert all(relative_error(*pair) < 1e-4 for pair in zip(*results, strict=True))
 
 

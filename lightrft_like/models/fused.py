@@ -14,7 +14,6 @@ from torch.nn.functional import gelu, rms_norm, silu
 
 from lightrft_like import kernels
 from lightrft_like.models.hooks import forward_replaced
-from lightrft_like.models.rotary import fuse_rotation
 
 _GATED_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
@@ -30,8 +29,6 @@ def fuse(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
                 module.forward = partial(_gated_mlp, module)
             elif kernels.has_gelu(device, dtype) and _is_gelu(module):
                 module.forward = partial(_gelu, module.forward)
-            else:
-                fuse_rotation(module)
         except (TypeError, ValueError, RuntimeError, IndexError):  # it takes other arguments or shapes than the trial's
             continue
 
