@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.types import Group, Prompt, Rollout
-from lightrft_like.models.batching import MicroBatch, Packer, filler, rollouts_of, separated
+from lightrft_like.models.batching import MicroBatch, Packer, dummy_group, rollouts_of, split_by_context
 from lightrft_like.strategies import Runner, Strategy
 
 Plan = list[list[MicroBatch]]  # each replica's micro-batches
@@ -80,7 +80,7 @@ class Dispatcher:
             # Some models change once a row passes a certain length. Two samples in one row could pass it where
             # neither does alone, so then each side gets a forward pass of its own.
             passes = [_one_side(pairs, 0), _one_side(pairs, 1)] if packer.switch_length else [pairs]
-            values = torch.cat([run(self._load_media(separated(batch))) for batch in passes])
+            values = torch.cat([run(self._load_media(split_by_context(batch))) for batch in passes])
             is_filler = len(pairs[0].rollouts) < 2
             if is_filler:
                 yield [], values[:0].unflatten(0, (0, 2))  # empty, but in the graph for the backward pass
@@ -144,7 +144,7 @@ class Dispatcher:
             if index < len(batches):
                 yield batches[index]
             elif self.strategy.is_sharded:
-                yield [filler()]
+                yield [dummy_group()]
 
     def _load_media(self, batch: MicroBatch) -> MicroBatch:
         """Media that another rank has loaded, or an earlier step, is read from the dataset again."""

@@ -22,7 +22,6 @@ from lightrft_like.kernels.pytorch.row_attention import TorchRowAttention
 from lightrft_like.kernels.types import AttentionCall, DecodeBatch, HeadShape, KeyValuePair, MaskRule
 
 StockForward = Callable[[Tensor], Tensor]  # a module's own forward pass, for the inputs that no kernel takes
-serve = cpu.accepts  # ALIAS
 
 
 def has_rms_norm(device: torch.device) -> bool:

@@ -43,11 +43,6 @@ def shared_row_length(batch: Sequence[Group]) -> int:
     return prompts + sum(len(response_input_ids(rollout)) for rollout in rollouts_of(batch))
 
 
-fed = response_input_ids  # ALIAS
-filler = dummy_group  # ALIAS
-separated = split_by_context  # ALIAS
-
-
 @dataclass(frozen=True)
 class Packer:
     """Knows what a micro-batch costs on a model's path, and packs groups into micro-batches."""
