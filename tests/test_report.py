@@ -21,8 +21,7 @@ from lightrft_like import UserError
 from lightrft_like.config.base import shareable
 from lightrft_like.data.types import Group, Prompt
 from lightrft_like.runs import monitor
-from lightrft_like.runs import report as page
-from lightrft_like.runs.report import samples
+from lightrft_like.runs.report import page, samples
 from lightrft_like.runs.report.history import History, numbers
 from lightrft_like.runs.report.verdict import change, judge
 from lightrft_like.tools.report import report

@@ -118,12 +118,16 @@ def _final_figures(checkpoint: Path, step: int) -> Record:
     for record in read_records(run / "metrics.jsonl"):
         if record["step"] > step:
             break
-        figures = {name: float(f"{value:.4g}") for name, value in numbers(record).items() if "second" not in name}
+        figures = {name: _rounded(value) for name, value in numbers(record).items() if "second" not in name}
         if record["step"] == step:
             training = {name: value for name, value in figures.items() if not name.startswith("eval/")}
         if held_out := {name: value for name, value in figures.items() if name.startswith("eval/")}:
             evaluation = {"eval/step": record["step"], **held_out}
     return _public(training | evaluation)
+
+
+def _rounded(value: float) -> float:
+    return value if isinstance(value, int) else float(f"{value:.4g}")
 
 
 def _public(value: Any, name: str = "") -> Any:
