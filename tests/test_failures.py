@@ -67,17 +67,18 @@ METHODS = {
 
 def train(model, folder, failure=None, strategy="ddp"):
     rank, moment, _ = FAILURES.get(failure, (None, None, None))
-    now = SimpleNamespace(moment=None, failed=False)
+    # In an object, because a plain value that a reward captures counts as part of its code.
+    now = SimpleNamespace(moment=None, failed=False, failure=failure, due=(rank, moment, False))
 
     def fail_if_due():
-        if (RANK, now.moment, now.failed) == (rank, moment, False):
+        if (RANK, now.moment, now.failed) == now.due:
             now.failed = True
-            if failure == "sys.exit":
+            if now.failure == "sys.exit":
                 sys.exit(0)
-            raise TrainingError("the server is down") if failure == "server" else OSError("the cause")
+            raise TrainingError("the server is down") if now.failure == "server" else OSError("the cause")
 
     def reward(completion_ids):
-        if failure not in METHODS:
+        if now.failure not in METHODS:
             fail_if_due()
         return low_ids(completion_ids)
 
@@ -266,7 +267,7 @@ def test_a_signal_kills_only_a_rank_that_a_users_function_keeps_from_saving():
         state.receive(["heartbeat", ""], 500)
         assert state.call_blocking_signal(500) is None
         state.signalled = 400
-    assert saving.call_blocking_signal(500) is None and blocked.obstacle(500) == "a reward"
+    assert saving.call_blocking_signal(500) is None and blocked.call_blocking_signal(500) == "a reward"
 
 
 def test_sys_exit_in_async_code_is_an_error_and_later_calls_work():

@@ -123,11 +123,11 @@ SIDES = {"chosen": [USER, REPLY], "rejected": [USER, REPLY | {"content": "b"}]}
         ({"messages": [USER, REPLY | {"thinking": "t"}]}, "supervised", 3986276003, False),
         ({"messages": [USER, REPLY | {"tool_calls": []}]}, "supervised", 2897477095, False),
         ({"prompt": "\n\nHuman: q\n\nAssistant:", "completion": " a"}, "supervised", 2997448163, False),
-        ({"question": "q", "response": "a", "reasoning": "t"}, "supervised", 2712867662, False),
+        ({"question": "q", "response": "a", "reasoning": "t"}, "supervised", 2712867662, True),
         ({"prompt": "q", "Final Answer": "a", "completion": "c"}, "prompts", 1252313659, False),
     ],
 )
 def test_unchanged_rows_are_never_taken_for_changed_ones(row, task, checksum, is_read_alike):
-    dataset = dataset_of("base", [row], task=task)
+    dataset = dataset_of("base", [row], task=task, reading_rules=1)
     assert matches_format_1(dataset, World(), checksum) is (True if is_read_alike else None)
     assert matches_format_1(dataset, World(), checksum + 1) is (False if is_read_alike else None)

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -187,8 +188,10 @@ def test_samples_differ_by_seed_step_and_place(llama, tmp_path):
 
 
 def failing_at(step):
+    failure = SimpleNamespace(step=step)  # a captured number would count as part of the reward's code
+
     def low_ids_until(completion_ids, trainer_state, **_):
-        if trainer_state.global_step + 1 == step and len(completion_ids) > 2:  # not in an evaluation
+        if trainer_state.global_step + 1 == failure.step and len(completion_ids) > 2:  # not in an evaluation
             raise ZeroDivisionError("from the reward")
         return low_ids(completion_ids)
 

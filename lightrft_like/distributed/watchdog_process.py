@@ -128,8 +128,6 @@ class RankState:
                 return call.name
         return None
 
-    obstacle = call_blocking_signal  # ALIAS
-
 
 def _print_error(line: str) -> None:
     with suppress(OSError):  # the terminal may have gone

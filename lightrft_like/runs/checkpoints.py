@@ -60,7 +60,7 @@ class Checkpoints:
         return latest_whole(saved, self.world) if saved else None
 
     def set_aside_after(self, checkpoint: Path) -> None:
-        """Those after the one that a run resumes from are damaged. Under their names they would count as the latest."""
+        """Rename the later, damaged checkpoints so that they are not taken for the latest."""
 
         def rename() -> None:
             saved = list_checkpoints(self.folder)
