@@ -1,6 +1,7 @@
 """The formulas, against examples worked by hand."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,11 +13,12 @@ from lightrft_like.algorithms.advantages import gae
 from lightrft_like.algorithms.kl import KLController, estimate_kl
 from lightrft_like.algorithms.losses import policy_loss, token_weights, value_loss
 from lightrft_like.algorithms.schedule import rate_factor
-from lightrft_like.config import AlgorithmConfig, OptimConfig
+from lightrft_like.config import AlgorithmConfig, OptimConfig, RolloutConfig
 from lightrft_like.data.types import Group, Prompt
 from lightrft_like.experience.advantages import AdvantageEstimator
 from lightrft_like.experience.replay_buffer import ReplayBuffer
 from lightrft_like.models.batching import rollouts_of
+from lightrft_like.trainers.sampling import SampleQuota
 
 T = torch.tensor
 
@@ -146,3 +148,16 @@ def test_each_epoch_holds_every_sample_once(prompts, size, updates, epochs):
     assert len(batches) == min(updates, prompts * size) * epochs
     assert max(map(len, batches)) - min(map(len, batches)) <= 1
     assert sorted(id(r) for batch in batches for r in batch) == sorted(map(id, rollouts_of(groups) * epochs))
+
+
+@pytest.mark.parametrize(("useful", "sizes"), [(8, [2, 2, 2, 2]), (5, [2, 1, 1, 1]), (1, [1, 0, 0, 0])])
+def test_dynamic_sampling_shares_its_groups_evenly_among_the_steps_of_a_sync(useful, sizes):
+    quota = SampleQuota(AlgorithmConfig(dynamic_sampling=True), RolloutConfig(prompts_per_step=2, sync_every=4))
+    groups = [
+        Group(Prompt([1]), [rollout_of([5], reward=0.0), rollout_of([6], reward=float(i < useful))]) for i in range(8)
+    ]
+    quota.add(groups, [])
+    batches = quota.batches(1, SimpleNamespace(pass_ended=False))
+    assert [len(batch.groups) for batch in batches] == sizes
+    assert [group for batch in batches for group in batch.groups] == groups[:useful]
+    assert sum(batch.metrics["groups_sampled"] for batch in batches) == 8

@@ -22,7 +22,7 @@ def group_advantages(returns: Tensor, kind: str, epsilon: float = 0.0) -> Tensor
         return centred
     if kind == "leave_one_out":
         return centred * samples / (samples - 1)
-    # The largest deviation at any position: that of the total rewards may be far smaller than a later token's.
+    # `group` (GRPO): (reward - mean) / (std + eps). With per-token rewards, use the largest std over positions.
     return centred / (returns.std(0).max() + epsilon)
 
 

@@ -31,8 +31,7 @@ class KLController:
     def update(self, kl: float | None, samples: int, step: int) -> None:
         """`kl` is the mean over the tokens of the step's `samples`, or None if none was measured."""
         config = self.config
-        actor_is_frozen = step <= config.critic_warmup_steps
-        if config.kl_target is None or kl is None or actor_is_frozen:
+        if config.kl_target is None or kl is None or not config.trains_actor(step):
             return
         error = min(max(kl / config.kl_target - 1, -0.2), 0.2)
         # Without the cap, a step that is larger than the horizon could turn the coefficient negative.

@@ -197,6 +197,14 @@ class AlgorithmConfig(Section):
     def has_critic(self) -> bool:
         return self.advantage == "gae"
 
+    def has_kl_term(self, place: Literal["loss", "reward"], kl_coef: float) -> bool:
+        """`kl_coef` is the current coefficient, which the KL controller may have changed."""
+        return kl_coef > 0 and self.kl_in == place
+
+    def trains_actor(self, step: int) -> bool:
+        """False during the critic's warm-up."""
+        return step > self.critic_warmup_steps
+
     # The methods below import the user's code. Validation calls none, so a stored run opens without that code.
 
     def user_loss(self) -> UserFunction | None:

@@ -153,24 +153,6 @@ class Rollout:
         """The number of trained tokens."""
         return int(self.mask.sum())
 
-    @property
-    def arrays(self) -> Any:  # ALIAS
-        return _Arrays(self)
-
-
-class _Arrays:  # ALIAS
-    def __init__(self, rollout: Rollout) -> None:
-        self.fields = vars(rollout)
-
-    def __getitem__(self, name: str) -> Any:
-        return self.fields[name]
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self.fields[name] = value
-
-    def get(self, name: str, default: Any) -> Any:
-        return default if self.fields[name] is None else self.fields[name]
-
 
 @dataclass(eq=False)
 class Group:

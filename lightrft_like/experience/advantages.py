@@ -41,7 +41,7 @@ class AdvantageEstimator:
         config = self.config
         if self.user_function and self.user_function.inputs & {"old_logprobs", "entropy"}:
             return True
-        return config.high_entropy_share < 1 or (config.kl_coef > 0 and config.kl_in == "reward")
+        return config.high_entropy_share < 1 or config.has_kl_term("reward", config.kl_coef)
 
     def track_rewards(self, groups: Sequence[Group]) -> None:
         """Add new samples to the running moments. One that is replayed must not count again."""
@@ -104,7 +104,7 @@ class AdvantageEstimator:
 
     def _kl_rewards(self, rollout: Rollout, kl_coef: float) -> Tensor:
         """[tokens]: the KL penalty, if it is part of the reward."""
-        if self.config.kl_in != "reward" or kl_coef == 0:
+        if not self.config.has_kl_term("reward", kl_coef):
             return torch.zeros(rollout.trained)
         kl = estimate_kl(computed(rollout.old_logprobs), computed(rollout.reference_logprobs), self.config.kl_estimator)
         return -kl_coef * kl

@@ -63,7 +63,7 @@ class Dispatcher:
         replica_outputs = self.world.gather(local_outputs)[:: self.replica_size]
         results: dict[Rollout, Tensor] = {}
         for batches, outputs in zip(plan, replica_outputs, strict=True):
-            for batch, output in zip(batches, outputs, strict=False):  # the outputs of filler batches are left over
+            for batch, output in zip(batches, outputs, strict=False):  # the outputs of dummy batches are left over
                 rollouts = rollouts_of(batch)
                 results.update(zip(rollouts, output.split([rollout.trained for rollout in rollouts]), strict=True))
         return results
@@ -73,7 +73,7 @@ class Dispatcher:
     ) -> Iterator[tuple[list[Group], Tensor]]:
         """This rank's micro-batches of whole preference pairs, each with `run`'s numbers for them, [pairs, 2, ...].
 
-        Numbers `per_token` are summed over each side. A filler batch has no pairs.
+        Numbers `per_token` are summed over each side. A dummy batch has no pairs.
         """
         packer = model.module.backbone.packer
         for pairs in self._local_batches(self._plan(packer, groups, whole=True)):
@@ -81,8 +81,8 @@ class Dispatcher:
             # neither does alone, so then each side gets a forward pass of its own.
             passes = [_one_side(pairs, 0), _one_side(pairs, 1)] if packer.switch_length else [pairs]
             values = torch.cat([run(self._load_media(split_by_context(batch))) for batch in passes])
-            is_filler = len(pairs[0].rollouts) < 2
-            if is_filler:
+            is_dummy = len(pairs[0].rollouts) < 2
+            if is_dummy:
                 yield [], values[:0].unflatten(0, (0, 2))  # empty, but in the graph for the backward pass
                 continue
             as_run = [rollout for batch in passes for rollout in rollouts_of(batch)]
@@ -137,7 +137,7 @@ class Dispatcher:
         return home if loads[home] <= loads[least_loaded] + _MOVE_COST * cost else least_loaded
 
     def _local_batches(self, plan: Plan) -> Iterator[MicroBatch]:
-        """Under a sharded strategy all ranks must make equally many passes, so those with fewer run filler batches."""
+        """Under a sharded strategy all ranks must make equally many passes, so those with fewer run dummy batches."""
         batches = plan[self.world.rank // self.replica_size]
         for index in range(max(map(len, plan))):
             self.world.raise_if_interrupted()
@@ -159,7 +159,7 @@ class Dispatcher:
 
 
 def _one_side(pairs: Sequence[Group], side: int) -> MicroBatch:
-    """A filler has only one rollout, which then stands for both sides."""
+    """A dummy group has only one rollout, which then stands for both sides."""
     return [replace(pair, rollouts=pair.rollouts[side::2] or pair.rollouts) for pair in pairs]
 
 

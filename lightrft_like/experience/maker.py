@@ -121,5 +121,3 @@ class ExperienceMaker:
                 for rollout in rollouts:
                     rollout.text = self.chat.text(rollout.ids, request.prompt.text, self.config.stop)
             self.on_finished(len(finished))
-
-    sample_once = sample_for_eval  # ALIAS

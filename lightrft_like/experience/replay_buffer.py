@@ -25,7 +25,7 @@ class StepBatch:
 
 class _Entry(NamedTuple):
     group: Group
-    priority: float  # its mean absolute advantage, when it was last trained on
+    priority: float  # its mean absolute advantage, in the last step that used it
 
 
 class ReplayBuffer:
@@ -66,7 +66,7 @@ class ReplayBuffer:
                     yield select(groups, members.__contains__)
 
     def add(self, groups: Sequence[Group], queued: list[StepBatch], step: int) -> None:
-        """End a step: keep the `groups` that it trained on for replay, and the batches `queued` for the next steps."""
+        """End a step: keep all of its `groups` for replay, and the batches `queued` for the next steps."""
         self.queued = queued
         if not self.algorithm.replay_groups:
             return

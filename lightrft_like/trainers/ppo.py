@@ -47,19 +47,22 @@ class PPOTrainer(Trainer):
         config = job.config
         self.algorithm = config.algorithm
         self.optim = config.optim
-        self.rollout = config.rollout
+        self.rollout_config = config.rollout
         self.rows_per_step = config.rollout.prompts_per_step
         self.algorithm.check_user_functions()
 
         self.experience_maker = sampling.make_experience_maker(job, rewards, tools, environment)
-        self.advantage_estimator = AdvantageEstimator(self.algorithm, self.rollout.max_new_tokens)
+        self.advantage_estimator = AdvantageEstimator(self.algorithm, self.rollout_config.max_new_tokens)
         self.replay_buffer = ReplayBuffer(self.algorithm, self.optim, config.run.seed)
         self.kl_controller = KLController(self.algorithm)
         self.dispatcher = Dispatcher(job.strategy, job.train)
         gap_causes = self.experience_maker.engine.logprob_gap_causes
-        self.updater = Updater(self.algorithm, self.rollout, self.optim.aux_loss_coef, self.dispatcher, gap_causes)
+        self.updater = Updater(
+            self.algorithm, self.rollout_config, self.optim.aux_loss_coef, self.dispatcher, gap_causes
+        )
         self.reward_watch = summaries.RewardWatch()
-        self.pass_rates = PassRates(self.rollout.pass_reward) if self.rollout.prompt_choice == "pass_rate" else None
+        by_pass_rate = config.rollout.prompt_choice == "pass_rate"
+        self.pass_rates = PassRates(config.rollout.pass_reward) if by_pass_rate else None
 
         self.mixed: Feed | None = None  # the supervised rows of data.mixed
         self._mixed_position = 0
@@ -74,17 +77,18 @@ class PPOTrainer(Trainer):
         experience = self.make_experience(step, feed)  # generate and reward
         groups = experience.groups + self.replay_buffer.sample(step)
 
-        with self.job.timer.phase("score"):
+        with self.job.timer.phase("score"):  # the scoring passes: log-probs and values, not rewards
             self.compute_logprobs_and_values(groups)
-            trained = self.compute_advantages(step, groups, experience)
-            self.measure_skipped_samples(groups, trained)
+            self.compute_advantages(step, groups, experience)
+            to_train = self.advantage_estimator.trainable(groups)
+            self.measure_skipped_samples(groups, to_train)
 
         with self.job.timer.phase("update"):
-            for minibatch in self.replay_buffer.minibatches(trained, step):
+            for minibatch in self.replay_buffer.minibatches(to_train, step):
                 self.update(step, minibatch)
 
         metrics = self.take_metrics(step, groups, experience)
-        self.complete_trajectories(experience, trained)
+        self.complete_trajectories(experience, to_train)
         self.kl_controller.update(metrics["kl"], len(rollouts_of(groups)), step)
         self.refresh_reference(step)
         self.replay_buffer.add(groups, experience.queued, step)
@@ -97,7 +101,7 @@ class PPOTrainer(Trainer):
         if self.replay_buffer.queued:
             return Experience.from_queue(self.replay_buffer.queued)
         job = self.job
-        quota = SampleQuota(self.algorithm, self.rollout)
+        quota = SampleQuota(self.algorithm, self.rollout_config)
         lines: list[Record] = []
         while quota.wants_round(feed):
             with job.timer.phase("data"):
@@ -117,9 +121,10 @@ class PPOTrainer(Trainer):
         """The forward passes without a gradient: of the reference, the actor and the critic."""
         reference = self.reference
         if reference:
-            logprobs = self.dispatcher.forward(reference, groups, lambda b: reference(b, self.rollout.temperature)[0])
-            for rollout, values in logprobs.items():
-                rollout.reference_logprobs = values
+            temperature = self.rollout_config.temperature
+            results = self.dispatcher.forward(reference, groups, lambda batch: reference(batch, temperature)[0])
+            for rollout, logprobs in results.items():
+                rollout.reference_logprobs = logprobs
         # With a single update, that update's own forward pass gives the old log-probs, which saves a pass.
         several_updates = self.optim.updates_per_step * self.optim.epochs_per_step > 1
         if several_updates or self.advantage_estimator.needs_actor_pass:
@@ -133,22 +138,20 @@ class PPOTrainer(Trainer):
         actor = self.learners["actor"]
 
         def logprobs_and_entropy(batch: list[Group]) -> torch.Tensor:
-            logprobs, entropy, _ = actor(batch, self.rollout.temperature)
+            logprobs, entropy, _ = actor(batch, self.rollout_config.temperature)
             return torch.stack([logprobs, entropy], 1)
 
         for rollout, both in self.dispatcher.forward(actor, groups, logprobs_and_entropy).items():
             rollout.old_logprobs, rollout.entropy = both.unbind(1)
 
-    def compute_advantages(self, step: int, groups: list[Group], experience: Experience) -> list[Group]:
-        """Returns the samples to train on."""
+    def compute_advantages(self, step: int, groups: list[Group], experience: Experience) -> None:
         progress = (step - 1) / max(1, self.last_step - 1)
         self.advantage_estimator.track_rewards(experience.groups)
         self.advantage_estimator.compute(groups, self.kl_controller.coef, progress)
-        return self.advantage_estimator.trainable(groups)
 
-    def measure_skipped_samples(self, groups: list[Group], trained: list[Group]) -> None:
-        """`entropy` and `kl` describe all samples, so those that no other pass covers get one without a gradient."""
-        in_an_update = set(rollouts_of(self.updater.with_gradient(trained, self.kl_controller.coef)))
+    def measure_skipped_samples(self, groups: list[Group], to_train: list[Group]) -> None:
+        """Runs a no-grad pass on samples that the update skips, for the entropy and KL metrics."""
+        in_an_update = set(rollouts_of(self.updater.with_gradient(to_train, self.kl_controller.coef)))
         skipped = select(groups, lambda rollout: rollout not in in_an_update and rollout.entropy is None)
         if skipped:
             self._compute_old_logprobs(skipped)
@@ -166,7 +169,7 @@ class PPOTrainer(Trainer):
 
     def _actor_rate(self, step: int) -> float | None:
         """The learning rate. It is None while only the critic trains."""
-        if step <= self.algorithm.critic_warmup_steps:
+        if not self.algorithm.trains_actor(step):
             return None
         return self.optim.learning_rate * rate_factor(step, self.last_step, self.optim)
 
@@ -197,13 +200,13 @@ class PPOTrainer(Trainer):
         summaries.add_logged(metrics, logged_by_loss, "loss")
         return metrics
 
-    def complete_trajectories(self, experience: Experience, trained: list[Group]) -> None:
+    def complete_trajectories(self, experience: Experience, to_train: list[Group]) -> None:
         """Their lines were begun after sampling. Entropies and advantages are only known now."""
         local_entropies = self.updater.take_entropies()
         if self.job.config.run.save_trajectories:
             for rollout, entropy in self.dispatcher.gather(experience.sampled, local_entropies).items():
                 rollout.entropy = entropy
-            trajectories.add_entropy_and_advantages(experience.trajectories, experience.sampled, trained)
+            trajectories.add_entropy_and_advantages(experience.trajectories, experience.sampled, to_train)
 
     def _estimate_last_step(self, supplied_steps: int, feed: Feed) -> None:
         """Dynamic sampling draws an unknown number of rows a step, so the length of one pass is a running estimate.
@@ -289,12 +292,3 @@ class PPOTrainer(Trainer):
                 self.pass_rates.by_row = dict(stored["pass_rates"])
         if self._steps_in_pass and not self.job.config.run.max_steps:
             self.last_step = self._steps_in_pass
-
-    @property
-    def collector(self) -> Any:  # ALIAS
-        from lightrft_like.trainers.collecting import Collector
-
-        return Collector(self.job, maker=self.experience_maker)
-
-
-OnlineTrainer = PPOTrainer  # ALIAS

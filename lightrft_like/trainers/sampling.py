@@ -51,11 +51,11 @@ class SampleQuota:
     does not count. With rollout.sync_every, one step samples for all steps up to the next weight sync.
     """
 
-    def __init__(self, algorithm: AlgorithmConfig, rollout: RolloutConfig) -> None:
+    def __init__(self, algorithm: AlgorithmConfig, rollout_config: RolloutConfig) -> None:
         self.dynamic = algorithm.dynamic_sampling
         self.max_rounds = 1 + algorithm.max_refills if self.dynamic else 1
-        self.rollout = rollout
-        self.wanted = rollout.prompts_per_step * rollout.sync_every
+        self.rollout_config = rollout_config
+        self.wanted = rollout_config.prompts_per_step * rollout_config.sync_every
         self.sampled: list[Group] = []
         self.useful: list[Group] = []
         self._logged: list[Logged] = []
@@ -89,13 +89,15 @@ class SampleQuota:
         # The last step of a single pass makes do with the rows that are left, unless it is the only step.
         if self.dynamic and not (feed.pass_ended and step > 1):
             self._check_useful_groups()
-        steps = self.rollout.sync_every
+        steps = self.rollout_config.sync_every
         kept = self.useful[: self.wanted]
         unused = [group for group in self.sampled if group not in kept]
-        size = math.ceil(len(kept) / steps) if self.dynamic else self.rollout.prompts_per_step
+        # Dynamic sampling shares what it has found evenly among the steps. Otherwise each step takes a full batch.
+        total = len(kept) if self.dynamic else self.wanted
+        bounds = [math.ceil(total * index / steps) for index in range(steps + 1)]
         batches = []
         for index in range(steps):
-            groups = kept[index * size : (index + 1) * size]
+            groups = kept[bounds[index] : bounds[index + 1]]
             # The metrics cover the unused groups too. Without them they would say little about the model.
             described = groups + unused[index::steps]
             metrics = summaries.of_samples(described, self._logged)
@@ -128,15 +130,15 @@ def make_experience_maker(
 ) -> ExperienceMaker:
     """`engine` takes the place of rollout.engine."""
     config = job.config
-    rollout = config.rollout.model_copy(update={"engine": engine}) if engine else config.rollout
+    rollout_config = config.rollout.model_copy(update={"engine": engine}) if engine else config.rollout
     scorer = Scorer(rewards, environment is not None)
     episodes = None
-    if rollout.has_episodes:
-        episodes = EpisodeRunner(rollout, job.train.encoder, tools, environment, job.train.limit)
+    if rollout_config.has_episodes:
+        episodes = EpisodeRunner(rollout_config, job.train.encoder, tools, environment, job.train.limit)
         job.train.tools = job.eval.tools = episodes.tools.descriptions  # the chat template lists them in each prompt
-    sampler = make_engine(rollout, job.pretrained, job.strategy, job.train.limit, config.model.load_in_4bit)
+    sampler = make_engine(rollout_config, job.pretrained, job.strategy, job.train.limit, config.model.load_in_4bit)
     return ExperienceMaker(
-        rollout, sampler, job.pretrained.chat, config.run.seed, job.world, scorer, episodes, job.timer.phase
+        rollout_config, sampler, job.pretrained.chat, config.run.seed, job.world, scorer, episodes, job.timer.phase
     )
 
 

@@ -51,26 +51,27 @@ class LossInputs:
     reference_logprobs: Tensor | None
     weights: Tensor
     policy_weights: Tensor
-    hot: Tensor  # 1 for a first token that FIRE drew at its own temperature, else 0
-    checked: Tensor  # 1 where the sampler had this step's weights and temperature, so that the log-probs must agree
+    # FIRE ("flaming-hot initiation") draws a response's first token at rollout.first_token_temperature.
+    is_fire_token: Tensor  # 1 for such a token, else 0
+    gap_check_mask: Tensor  # 1 where the sampler had this step's weights and temperature, so the log-probs must agree
 
 
 class Updater:
     def __init__(
         self,
         algorithm: AlgorithmConfig,
-        rollout: RolloutConfig,
+        rollout_config: RolloutConfig,
         aux_loss_coef: float,
         dispatcher: Dispatcher,
         logprob_gap_causes: str,
     ) -> None:
         self.algorithm = algorithm
-        self.rollout = rollout
+        self.rollout_config = rollout_config
         self.aux_loss_coef = aux_loss_coef
         self.dispatcher = dispatcher
         self.world = dispatcher.world
         self.logprob_gap_causes = logprob_gap_causes
-        self.max_gap = rollout.max_logprob_gap or _DEFAULT_MAX_GAP[dispatcher.strategy.dtype]
+        self.max_gap = rollout_config.max_logprob_gap or _DEFAULT_MAX_GAP[dispatcher.strategy.dtype]
         self.user_loss = algorithm.user_loss()
         self._logged = LoggedMeans("algorithm.loss")
         self._sums: dict[str, float] = defaultdict(float)  # over the step's updates and all ranks
@@ -80,7 +81,7 @@ class Updater:
         """Without a learning `rate`, as in the critic's warm-up, the actor is only measured."""
         weights = self._loss_weights(groups)  # before samples are skipped, since they count in the denominator
         to_run = self.with_gradient(groups, kl_coef)
-        if not to_run:  # one sample still runs, so that the engine is checked on every step
+        if not to_run:  # one sample still runs, so that fresh samples are still checked against the engine
             to_run = select(groups, lambda rollout: rollout is groups[0].rollouts[0])
 
         sums: dict[str, Tensor] = {}
@@ -100,7 +101,7 @@ class Updater:
     def with_gradient(self, groups: list[Group], kl_coef: float) -> list[Group]:
         """The samples that an update must run. One without advantage adds nothing, unless the loss has other terms."""
         algorithm = self.algorithm
-        has_kl_loss = kl_coef > 0 and algorithm.kl_in == "loss"
+        has_kl_loss = algorithm.has_kl_term("loss", kl_coef)
         if has_kl_loss or self.aux_loss_coef or algorithm.entropy_coef or algorithm.drift_coef or self.user_loss:
             return groups
         return select(groups, has_advantage)
@@ -111,7 +112,7 @@ class Updater:
         """The micro-batch's share of the "loss", with its graph, and its sums for the other metrics."""
         algorithm = self.algorithm
         inputs = self._loss_inputs(batch, weights, step)
-        logprobs, entropy, expert_imbalance = actor(batch, self.rollout.temperature, self.aux_loss_coef > 0)
+        logprobs, entropy, expert_imbalance = actor(batch, self.rollout_config.temperature, self.aux_loss_coef > 0)
         old_logprobs = logprobs.detach() if inputs.old_logprobs is None else inputs.old_logprobs
 
         policy_losses, clipped = self._policy_loss(logprobs, old_logprobs, entropy, inputs)
@@ -121,7 +122,7 @@ class Updater:
             penalties = algorithm.drift_coef * drift(logprobs, old_logprobs)
         if algorithm.entropy_coef:
             penalties = penalties - algorithm.entropy_coef * entropy
-        if kl_coef > 0 and algorithm.kl_in == "loss" and inputs.reference_logprobs is not None:
+        if algorithm.has_kl_term("loss", kl_coef) and inputs.reference_logprobs is not None:
             penalties = penalties + kl_coef * estimate_kl(logprobs, inputs.reference_logprobs, algorithm.kl_estimator)
         loss = (policy_losses * correction * inputs.policy_weights + penalties * inputs.weights).sum()
         if self.aux_loss_coef:
@@ -138,7 +139,7 @@ class Updater:
     ) -> tuple[Tensor, Tensor]:
         """Each token's loss, and whether a clip has changed it."""
         tokens = len(logprobs)
-        if self.user_loss is None or tokens == 0:  # a user's function never sees a filler batch
+        if self.user_loss is None or tokens == 0:  # a user's function never sees a dummy batch
             return policy_loss(logprobs, old_logprobs, inputs.advantages, inputs.lengths, self.algorithm)
         losses = self.user_loss(
             logprobs=logprobs,
@@ -159,8 +160,11 @@ class Updater:
         """Each token's importance weight for the gap between sampler and trainer, and the sums that describe it."""
         algorithm = self.algorithm
         gaps = old_logprobs - inputs.sampler_logprobs
-        weights, limited = importance_weights(gaps * (1 - inputs.hot), inputs.lengths, algorithm)
-        sums = {"checked_tokens": inputs.checked.sum(), "logprob_gap": (gaps.abs() * inputs.checked).sum()}
+        weights, limited = importance_weights(gaps * (1 - inputs.is_fire_token), inputs.lengths, algorithm)
+        sums = {
+            "checked_tokens": inputs.gap_check_mask.sum(),
+            "logprob_gap": (gaps.abs() * inputs.gap_check_mask).sum(),
+        }
         if algorithm.correction != "none":
             sums["importance_weight"] = weights.sum()
             sums["importance_limited"] = limited.sum()
@@ -168,7 +172,7 @@ class Updater:
         # FIRE draws from another distribution on purpose, so that token's weight is exact; its top-k bounds it.
         # The likelihood loss imitates its samples wherever they came from.
         if algorithm.loss != "likelihood":
-            weights = weights * (gaps * inputs.hot).exp()
+            weights = weights * (gaps * inputs.is_fire_token).exp()
         return weights, sums
 
     def _check_gap(self, gap: float) -> None:
@@ -176,7 +180,7 @@ class Updater:
             raise TrainingError(
                 f"the engine's log-probs differ from the trainer's by {gap:.3g} on average, and "
                 f"rollout.max_logprob_gap is {self.max_gap:g}, so the samples do not come from the trained model. "
-                f"No update was made. Likely causes:\n{self.logprob_gap_causes}"
+                f"This minibatch did not update the actor. Likely causes:\n{self.logprob_gap_causes}"
             )
 
     def update_critic(self, critic: Learner, groups: list[Group], rate: float) -> None:
@@ -202,7 +206,7 @@ class Updater:
 
         def weights_of(masks: list[Tensor]) -> dict[Rollout, Tensor]:
             lengths = [int(mask.sum()) for mask in masks]
-            weights = token_weights(lengths, self.algorithm.reduction, self.rollout.max_new_tokens)
+            weights = token_weights(lengths, self.algorithm.reduction, self.rollout_config.max_new_tokens)
             return {rollout: mask * weight for rollout, mask, weight in zip(rollouts, masks, weights, strict=True)}
 
         tokens = weights_of([torch.ones(rollout.trained) for rollout in rollouts])
@@ -213,14 +217,14 @@ class Updater:
 
     def _loss_inputs(self, batch: MicroBatch, weights: LossWeights, step: int) -> LossInputs:
         rollouts = _trained_rollouts(batch)
-        hot = []
-        checked = []
+        fire_masks = []
+        gap_check_masks = []
         for group in batch:
             for rollout in _trained_rollouts([group]):
-                is_hot = torch.zeros(rollout.trained)
-                is_hot[0] = self.rollout.first_token_temperature is not None
-                hot.append(is_hot)
-                checked.append(1 - is_hot if group.step == step else torch.zeros(rollout.trained))
+                is_fire_token = torch.zeros(rollout.trained)
+                is_fire_token[0] = self.rollout_config.first_token_temperature is not None
+                fire_masks.append(is_fire_token)
+                gap_check_masks.append(1 - is_fire_token if group.step == step else torch.zeros(rollout.trained))
         return LossInputs(
             lengths=[rollout.trained for rollout in rollouts_of(batch)],
             advantages=self._joined(rollout.advantages for rollout in rollouts),
@@ -229,12 +233,12 @@ class Updater:
             reference_logprobs=self._joined_if_computed([rollout.reference_logprobs for rollout in rollouts]),
             weights=self._joined(weights.tokens[rollout] for rollout in rollouts),
             policy_weights=self._joined(weights.policy_tokens[rollout] for rollout in rollouts),
-            hot=self._joined(hot),
-            checked=self._joined(checked),
+            is_fire_token=self._joined(fire_masks),
+            gap_check_mask=self._joined(gap_check_masks),
         )
 
     def _joined(self, tensors: Iterable[Tensor | None]) -> Tensor:
-        """End to end, on the device. For a filler batch the result is empty."""
+        """End to end, on the device. For a dummy batch the result is empty."""
         parts = [computed(tensor) for tensor in tensors]
         return torch.cat(parts or [torch.zeros(0)]).to(self.world.device)
 
@@ -288,5 +292,5 @@ class Updater:
 
 
 def _trained_rollouts(groups: Sequence[Group]) -> list[Rollout]:
-    """All but the rollout of a filler batch."""
+    """All but the rollout of a dummy batch."""
     return [rollout for rollout in rollouts_of(groups) if rollout.trained]
