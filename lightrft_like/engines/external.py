@@ -162,7 +162,8 @@ class ExternalEngine(Engine):
             self._samples[request] = samples
             prompt = self._prompt_to_send(extended(request.prompt, list(request.begun)))
             if request.hot_start:
-                # FIRE takes two rounds. This one only asks for the likeliest first tokens, once for the whole group.
+                # FIRE sampling draws the first token at a high temperature, and takes two rounds here.
+                # This one only asks for the likeliest first tokens, once for the whole group.
                 top_k = self.config.first_token_top_k
                 self._enqueue(samples, prompt, temperature=1.0, max_new_tokens=1, num_top_logprobs=top_k)
             else:

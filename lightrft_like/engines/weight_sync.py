@@ -1,6 +1,6 @@
 """Weight sync: sending the trainer's current weights to an engine that has its own copy of the model.
 
-Before each rollout, the engine's `awake` reads `stream_weights`, which does this for one decoder layer at a time:
+Before each sampling phase, the engine's `awake` reads `stream_weights`, which does this for one layer at a time:
 
 1. It gathers the layer's shards from all ranks (`Runner.unsharded`), so that no rank holds the whole model twice.
 2. It merges LoRA adapters into copies of the weights, and casts those to the compute dtype.

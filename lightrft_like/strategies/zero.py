@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -38,6 +39,9 @@ class Zero(FullySharded):
         os.environ.setdefault("LOCAL_RANK", "0")
         deepspeed = import_extra("deepspeed", "strategy.name", "deepspeed")
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+        # ZeRO-3 calls collectives that torch has deprecated, which a user can do nothing about.
+        deprecated = r"`torch\.distributed\.(all_gather_into_tensor|reduce_scatter_tensor)` is deprecated"
+        warnings.filterwarnings("ignore", deprecated, FutureWarning)
         deepspeed_internals.disable_shared_memory_collectives(deepspeed)
         deepspeed.init_distributed(dist_init_required=False)
         return deepspeed

@@ -169,7 +169,11 @@ def _engine_output(output: Any) -> EngineOutput:
 
 @contextmanager
 def _process_state_restored(device: torch.device) -> Iterator[None]:
-    """Starting vLLM reseeds torch, and changes its number of threads and the environment. This undoes all three."""
+    """Starting vLLM reseeds torch, and changes its number of threads and the environment.
+
+    This restores the random state, the threads and the variables that were set before. Of the variables that vLLM
+    adds, it removes only those that would mislead the trainer or its child processes.
+    """
     environment = dict(os.environ)
     threads = torch.get_num_threads()
     # vLLM's launcher reads these two, which only torchrun sets.
