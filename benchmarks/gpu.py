@@ -48,7 +48,7 @@ def check(name: str, work: Workload, rows: list[dict[str, Any]]) -> dict[str, An
     prompt = Dataset("train", rows, Encoder(pretrained, DataConfig()), "prompts", None).group(0).prompt
     torch.manual_seed(0)
     rollouts = [Rollout(torch.randint(8, 400, (n,)).tolist(), torch.ones(n, dtype=torch.bool)) for n in (48, 17, 33)]
-    factors = torch.linspace(-1, 2, sum(rollout.trained for rollout in rollouts), device=device)
+    factors = torch.linspace(-1, 2, sum(rollout.num_trained_tokens for rollout in rollouts), device=device)
 
     def outcome(model: Any, forward: Any, low: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """The gradient is that of the query projections, which all of attention reaches, and which fit in memory."""

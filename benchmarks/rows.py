@@ -27,7 +27,7 @@ def measure(path: str) -> None:
     from lightrft_like.data.dataset import Dataset
     from lightrft_like.data.encoding.encoder import Encoder
     from lightrft_like.data.pretrained import Pretrained
-    from lightrft_like.data.validation import survey
+    from lightrft_like.data.validation import validate
     from lightrft_like.distributed import World
 
     def own_megabytes() -> float:
@@ -37,7 +37,7 @@ def measure(path: str) -> None:
     encoder = Encoder(Pretrained(ModelConfig(path="HuggingFaceTB/SmolLM2-135M-Instruct")), DataConfig(train=path))
     before, start = own_megabytes(), time.process_time()
     dataset = Dataset("train", None, encoder, "prompts", 8000)
-    survey(dataset, World(), lambda _: None)
+    validate(dataset, World(), lambda _: None)
     seconds = time.process_time() - start
     print(
         f"| {Path(path).suffix[1:]} | {len(dataset):,} | {seconds:.1f} | {own_megabytes() - before:.0f} |", flush=True

@@ -33,13 +33,13 @@ def measure(path: str) -> None:
     from lightrft_like.data.dataset import Dataset
     from lightrft_like.data.encoding.encoder import Encoder
     from lightrft_like.data.pretrained import Pretrained
-    from lightrft_like.data.validation import survey
+    from lightrft_like.data.validation import validate
     from lightrft_like.distributed import World
 
     model = ModelConfig(path="HuggingFaceTB/SmolVLM-256M-Instruct", processor_kwargs={"do_image_splitting": False})
     encoder, start = Encoder(Pretrained(model), DataConfig(train=path)), time.perf_counter()
     dataset = Dataset("train", None, encoder, False, 8000)
-    survey(dataset, World(), lambda _: None)
+    validate(dataset, World(), lambda _: None)
     dataset.group(0)
     seconds, memory = time.perf_counter() - start, psutil.Process().memory_info()
     own, mapped = (memory.rss - memory.shared) / 2**20, memory.shared / 2**20

@@ -5,7 +5,7 @@ from lightrft_like.api import dpo, evaluate, generate, ilql, reward, sft, train
 from lightrft_like.config import Config, load_config
 from lightrft_like.errors import TrainingError, UserError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Config",
     "TrainingError",

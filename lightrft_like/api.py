@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from lightrft_like.config import ConfigLike, load_config
 from lightrft_like.config.importing import name_of
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from lightrft_like.trainers.base_model import ModelInMemory
     from lightrft_like.trainers.setup import Result
 
-    Model = PreTrainedModel | str | os.PathLike[str]
+    Model: TypeAlias = PreTrainedModel | str | os.PathLike[str]
 
 _GENERATION_SETTINGS = (
     "cache_gb",

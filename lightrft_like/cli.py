@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 import lightrft_like
 from lightrft_like.api import run_trainer
-from lightrft_like.config import Config, ServeConfig, dotted_fields, load_config
+from lightrft_like.config import Config, ConfigLike, ServeConfig, dotted_fields, load_config
 from lightrft_like.config.base import Section
 from lightrft_like.config.commands import TRAINER_CONFIGS, likely_command
 from lightrft_like.config.help import settings_help
@@ -46,7 +46,7 @@ def _eval(args: argparse.Namespace, overrides: Overrides) -> None:
 
 def _chat(args: argparse.Namespace, overrides: Overrides) -> None:
     run = run_of(overrides["model.path"]) if overrides.get("model.path") else None
-    stored_config = run / "config.yaml" if run else {}
+    stored_config: ConfigLike = run / "config.yaml" if run else {}
     inference = load_inference("chat", args.config or stored_config, overrides)
 
     from lightrft_like.tools.chat import chat

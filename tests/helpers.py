@@ -12,7 +12,7 @@ from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.encoding.encoder import Encoder
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Group, Prompt, Rollout
-from lightrft_like.data.validation import survey
+from lightrft_like.data.validation import validate
 from lightrft_like.distributed import World
 from lightrft_like.engines.base import Request
 from lightrft_like.engines.native.engine import NativeEngine
@@ -95,8 +95,8 @@ def dataset_of(path, data, supervised=False, limit=None, role="train", task=None
     return Dataset(role, data, encoder, task or ("supervised" if supervised else "prompts"), limit)
 
 
-def surveyed(dataset):
-    return survey(dataset, World(), lambda example: None)
+def validated(dataset):
+    return validate(dataset, World(), lambda example: None)
 
 
 def settings_for(path, folder, supervised=False, **overrides):

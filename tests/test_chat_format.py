@@ -7,7 +7,7 @@ import tiny
 import torch
 import transformers
 from chat_families import DEEPSEEK_END, encoder_of, group_of, save, segments, shown
-from helpers import dataset_of, flat, relative_error, settings_for, stock_logprobs, stock_model, surveyed, trajectories
+from helpers import dataset_of, flat, relative_error, settings_for, stock_logprobs, stock_model, trajectories, validated
 
 import lightrft_like
 from lightrft_like.config import DataConfig, ModelConfig
@@ -251,7 +251,7 @@ def test_template_kwargs_come_from_the_setting_and_the_column_wins(show):
 def test_contradictions_are_refused_before_the_model_loads(folder, turn, kwargs, message):
     with pytest.raises(UserError, match=message):
         path = save("qwen3", folder, weights=False)
-        surveyed(dataset_of(path, [{"messages": [user("?"), turn]}], True, chat_template_kwargs=kwargs))
+        validated(dataset_of(path, [{"messages": [user("?"), turn]}], True, chat_template_kwargs=kwargs))
 
 
 def test_a_column_cannot_replace_the_template(show):
@@ -373,7 +373,7 @@ def test_a_prompt_keeps_the_ids_that_it_has_in_sampling(tmp_path):
 
 def test_a_text_far_over_the_limit_is_refused_by_its_beginning(llama):
     with pytest.raises(UserError, match="row 1: it has over 200 tokens, and the limit is 100"):
-        surveyed(dataset_of(llama, [{"prompt": "word " * 200_000}], limit=100))
+        validated(dataset_of(llama, [{"prompt": "word " * 200_000}], limit=100))
 
 
 def test_a_mention_of_the_templates_tokens_or_tags_is_just_text(show, folder):

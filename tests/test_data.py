@@ -11,7 +11,7 @@ import numpy as np
 import pandas
 import pytest
 import tiny
-from helpers import dataset_of, surveyed
+from helpers import dataset_of, validated
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -36,7 +36,7 @@ def chat(*turns):
 
 
 def contents(dataset):
-    groups = [dataset.group(row) for row in np.concatenate(surveyed(dataset).rows).tolist()]
+    groups = [dataset.group(row) for row in np.concatenate(validated(dataset).rows).tolist()]
     return [(group.prompt.text, group.example.columns.get("answer")) for group in groups]
 
 
@@ -198,11 +198,11 @@ def test_a_prompt_is_rendered_once_and_has_one_bos(llama, prompt, templated, exp
 def test_bad_input_is_named(llama, tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(UserError, match=re.escape(message)):
-        surveyed(dataset_of(llama, tmp_path / name, limit=100))
+        validated(dataset_of(llama, tmp_path / name, limit=100))
 
 
 def test_rows_are_dropped_on_request_and_counted(llama):
-    found = surveyed(dataset_of(llama, [{"prompt": "a" * 200}, *ROWS, {}], limit=100, drop_invalid=True))
+    found = validated(dataset_of(llama, [{"prompt": "a" * 200}, *ROWS, {}], limit=100, drop_invalid=True))
     assert (found.rows[0].tolist(), found.dropped) == ([1, 2], 2)
 
 

@@ -152,7 +152,7 @@ def test_a_response_ends_at_any_eos_a_stop_string_or_the_limit(llama, script, ke
     actor.logits = logits
     ((rollout,),) = generate(llama, PROMPTS[:1], 1, actor, max_new_tokens=5, stop="é!")
     assert (tokenizer.decode(rollout.ids), rollout.finish_reason) == (kept, reason)
-    assert rollout.trained == len(rollout.ids)
+    assert rollout.num_trained_tokens == len(rollout.ids)
 
 
 def test_ids_beyond_the_tokenizer_are_neither_sampled_nor_normalised_over(tmp_path):

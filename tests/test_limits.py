@@ -17,7 +17,7 @@ import datasets
 import numpy as np
 import pandas
 import pytest
-from helpers import dataset_of, surveyed
+from helpers import dataset_of, validated
 from PIL import Image
 
 from lightrft_like import UserError
@@ -32,19 +32,19 @@ CAPPED = """
 import json, resource, sys
 from pathlib import Path
 import psutil, pyarrow
-from helpers import dataset_of, surveyed
+from helpers import dataset_of, validated
 from lightrft_like import UserError, load_config
 
-surveyed(dataset_of(sys.argv[1], Path("../small.jsonl")))
-surveyed(dataset_of(sys.argv[1], Path("../small.csv")))
+validated(dataset_of(sys.argv[1], Path("../small.jsonl")))
+validated(dataset_of(sys.argv[1], Path("../small.csv")))
 assert "datasets" not in sys.modules, "plain files must start without it"
 pyarrow.set_cpu_count(1), pyarrow.set_io_thread_count(1)
-surveyed(dataset_of(sys.argv[1], Path("../small.parquet")))
+validated(dataset_of(sys.argv[1], Path("../small.parquet")))
 resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2**30,) * 2)
 messages = {}
 for path in Path().iterdir():
     try:
-        load_config(path) if path.suffix == ".yaml" else surveyed(dataset_of(sys.argv[1], path, limit=100))
+        load_config(path) if path.suffix == ".yaml" else validated(dataset_of(sys.argv[1], path, limit=100))
     except UserError as error:
         messages[path.name] = str(error)[:500]
 print(json.dumps(messages))
@@ -113,8 +113,8 @@ def test_oversized_input_is_refused_under_a_memory_cap(llama, tmp_path):
 def test_the_check_gives_up_after_a_thousand_bad_rows_unless_they_are_to_be_dropped(llama):
     rows = [1] * 3000 + ["a"]
     with pytest.raises(UserError, match=r"and at least 995 more rows$"):
-        surveyed(dataset_of(llama, rows))
-    assert surveyed(dataset_of(llama, rows, drop_invalid=True)).dropped == 3000
+        validated(dataset_of(llama, rows))
+    assert validated(dataset_of(llama, rows, drop_invalid=True)).dropped == 3000
 
 
 def test_a_value_on_the_command_line_has_the_limits_of_a_file(capsys):
@@ -139,17 +139,17 @@ def test_rows_from_python_have_the_same_limits(llama):
         (datasets.Dataset.from_list([{"prompt": "a " * 6_000_000}]), "more than 10,000,000 characters"),
     ]:
         with pytest.raises(UserError, match=f"row 1: .*{message}"):
-            surveyed(dataset_of(llama, rows))
+            validated(dataset_of(llama, rows))
 
 
 def test_what_the_model_does_not_read_as_text_may_be_large(llama, media_model, tmp_path):
     row = {"prompt": "a", "tests": "[{" * 6_000_000, "x": nested(63)}
     (tmp_path / "a.jsonl").write_text(json.dumps(row))
-    assert surveyed(dataset_of(llama, tmp_path / "a.jsonl")).rows[0].tolist() == [0]
+    assert validated(dataset_of(llama, tmp_path / "a.jsonl")).rows[0].tolist() == [0]
     picture = base64.b64encode(saved(np.zeros((32, 32), np.uint8), "PNG") + bytes(9_000_000)).decode()
     content = [{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{picture}"}}]
     rows = [{"prompt": [{"role": "user", "content": content}]}]
-    assert surveyed(dataset_of(media_model("llava"), rows)).rows[0].tolist() == [0]
+    assert validated(dataset_of(media_model("llava"), rows)).rows[0].tolist() == [0]
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_what_the_model_does_not_read_as_text_may_be_large(llama, media_model, t
 def test_latex_that_json_read_as_a_control_character_is_refused(llama, tmp_path, line, meant):
     (tmp_path / "a.jsonl").write_text(line)
     with pytest.raises(UserError, match=rf"row 1 \(line 1\): .*{re.escape(meant)}"):
-        surveyed(dataset_of(llama, tmp_path / "a.jsonl"))
+        validated(dataset_of(llama, tmp_path / "a.jsonl"))
 
 
 def test_real_text_keeps_its_control_characters(llama):
@@ -178,7 +178,7 @@ def test_real_text_keeps_its_control_characters(llama):
         r"\frac{1}{2} \boxed{3}",
     ]
     dataset = dataset_of(llama, [{"prompt": prompt, "log": "\boxed"} for prompt in prompts])
-    assert [dataset.example(row).prompt for row in surveyed(dataset).rows[0].tolist()] == prompts
+    assert [dataset.example(row).prompt for row in validated(dataset).rows[0].tolist()] == prompts
 
 
 def saved(values, kind):

@@ -13,7 +13,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from helpers import dataset_of, low_ids, settings_for, surveyed, trajectories
+from helpers import dataset_of, low_ids, settings_for, trajectories, validated
 from PIL import Image
 from tiny_media import make_media
 
@@ -211,7 +211,7 @@ def test_bad_media_is_named_before_training(omni, tmp_path, row, limits, message
     write_tone(tmp_path / "long.wav", 8000, seconds=3), write_tone(tmp_path / "short.wav", 8000)
     (tmp_path / "rows.json").write_text(json.dumps([{"prompt": "q"}, {"prompt": "q", **row}]))
     with pytest.raises(UserError, match=f"rows.json, row 2: .*{re.escape(message)}"):
-        surveyed(dataset_of(omni, tmp_path / "rows.json", limit=100, media=limits))
+        validated(dataset_of(omni, tmp_path / "rows.json", limit=100, media=limits))
 
 
 def test_urls_are_fetched_only_when_allowed(tmp_path):
@@ -247,7 +247,7 @@ def test_a_urls_secrets_stay_out_of_outputs_and_errors(url):
 def test_start_up_decodes_only_a_few_rows(omni, monkeypatch):
     decoded = []
     monkeypatch.setattr(encoding, "decode_image", lambda *arguments: decoded.append(1) or decode_image(*arguments))
-    surveyed(dataset_of(omni, [{"prompt": "q", "image": PICTURE}] * 500, limit=2000))
+    validated(dataset_of(omni, [{"prompt": "q", "image": PICTURE}] * 500, limit=2000))
     assert len(decoded) < 10
 
 

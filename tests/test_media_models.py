@@ -15,8 +15,8 @@ from helpers import (
     rollout_of,
     settings_for,
     stock_logprobs,
-    surveyed,
     trajectories,
+    validated,
 )
 from tiny_media import FAMILIES, make_media, mixed_rows
 
@@ -68,7 +68,7 @@ class Stock:
 
 def prepared(path, rows, **settings):
     dataset = dataset_of(path, rows)
-    return actor_of(path, surveyed(dataset).samples, **settings), [dataset.group(row, row) for row in range(len(rows))]
+    return actor_of(path, validated(dataset).samples, **settings), [dataset.group(row, row) for row in range(len(rows))]
 
 
 def placeholders(path):
@@ -220,4 +220,4 @@ def test_a_template_that_loses_the_media_is_refused(media_model, tmp_path):
     rows = [{"prompt": "?", "image": make_media("image", 0)}]
     dataset = Dataset("train", rows, encoding.Encoder(pretrained, DataConfig()), "prompts", None)
     with pytest.raises(UserError, match=r"row 1.*template"):
-        surveyed(dataset)
+        validated(dataset)

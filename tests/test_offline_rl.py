@@ -19,9 +19,9 @@ from helpers import (
     settings_for,
     stock_logprobs,
     stock_model,
-    surveyed,
     trajectories,
     untimed,
+    validated,
     weights,
 )
 from safetensors.torch import load_file
@@ -128,7 +128,7 @@ def test_trajectories_feed_sft_dpo_and_ilql_with_their_own_ids(media_model, llam
         first, last = getattr(lightrft_like, command)(settings_for(path, tmp_path / command, True), folder).metrics
         assert last["loss"] < first["loss"], command
     with pytest.raises(UserError, match="another tokenizer or processor"):
-        surveyed(dataset_of(llama, [s | {"prompt_ids": [7]} for s in samples if not s["media"]], supervised=True))
+        validated(dataset_of(llama, [s | {"prompt_ids": [7]} for s in samples if not s["media"]], supervised=True))
 
 
 def t5_logprobs(model, prompt_ids, ids):

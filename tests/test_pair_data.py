@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tiny_media
-from helpers import dataset_of, surveyed
+from helpers import dataset_of, validated
 
 from lightrft_like.data.types import Media
 from lightrft_like.errors import UserError
@@ -227,7 +227,7 @@ def test_public_sources(name, media_model, tmp_path):
 def test_bad_pairs_name_their_row(media_model, tmp_path, rows, message):
     (tmp_path / "a.png").write_bytes(png())
     with pytest.raises(UserError, match=message):
-        surveyed(dataset_of(media_model("qwen2.5-vl"), save(tmp_path / "pairs.json", rows), task="scores"))
+        validated(dataset_of(media_model("qwen2.5-vl"), save(tmp_path / "pairs.json", rows), task="scores"))
 
 
 def test_a_judge_sees_each_pair_in_both_orders_with_the_matching_verdict(llama):
@@ -242,7 +242,7 @@ def test_a_judge_sees_each_pair_in_both_orders_with_the_matching_verdict(llama):
 
 def test_a_critique_is_trained_before_the_verdict_and_fixes_the_order(llama):
     dataset = dataset_of(llama, [PLAIN | {"critique": "The first is kind."}], supervised=True, judge=True)
-    assert surveyed(dataset).rows[0].tolist() == [0]
+    assert validated(dataset).rows[0].tolist() == [0]
     group = dataset.group(0)
     (rollout,) = group.rollouts
     trained = (group.prompt.ids + rollout.ids)[-len(rollout.mask) :]

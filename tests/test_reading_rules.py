@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import dataset_of, surveyed
+from helpers import dataset_of, validated
 
 from lightrft_like.cli import main
 from lightrft_like.data.fingerprints import data_fingerprint
@@ -21,7 +21,7 @@ def write(path, *prompts, **columns):
 
 
 def prompts_of(dataset):
-    return [dataset.example(row).prompt for row in surveyed(dataset).eval_rows(None)]
+    return [dataset.example(row).prompt for row in validated(dataset).eval_rows(None)]
 
 
 def test_a_folder_gives_the_files_that_it_gave_then(llama, tmp_path):
@@ -35,13 +35,13 @@ def test_a_folder_gives_the_files_that_it_gave_then(llama, tmp_path):
 def test_rows_that_are_now_refused_are_read_as_then(llama, tmp_path, columns):
     file = write(tmp_path / "rows.jsonl", "a", **columns)
     with pytest.raises(UserError):
-        surveyed(dataset_of(llama, file))
+        validated(dataset_of(llama, file))
     assert prompts_of(dataset_of(llama, file, reading_rules=1)) == ["a"]
 
 
 def test_the_limit_on_evaluated_rows_counts_over_all_sources(llama, tmp_path):
     files = [str(write(tmp_path / f"{name}.jsonl", "a", "b")) for name in "xy"]
-    assert surveyed(dataset_of(llama, None, role="eval", eval=files, reading_rules=1)).eval_rows(1) == [0]
+    assert validated(dataset_of(llama, None, role="eval", eval=files, reading_rules=1)).eval_rows(1) == [0]
 
 
 def test_one_bad_row_does_not_hide_that_the_others_changed(llama):

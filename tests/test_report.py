@@ -353,7 +353,7 @@ def test_wandb_gets_the_metrics_offline_and_keeps_its_id(llama, tmp_path, monkey
 
 def test_a_missing_tracker_is_named_before_the_model_loads(llama, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    monkeypatch.setattr("lightrft_like.trainers.loop.survey", None)
+    monkeypatch.setattr("lightrft_like.trainers.loop.validate", None)
     with pytest.raises(UserError, match=r"run\.trackers needs wandb.*'\.\[wandb\]'"):
         lightrft_like.train(settings_for(llama, tmp_path, run__trackers="wandb"), [low_ids], ROWS)
 

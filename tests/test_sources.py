@@ -17,13 +17,13 @@ import datasets
 import numpy as np
 import pyarrow
 import pytest
-from helpers import dataset_of, low_ids, settings_for, surveyed, trajectories
+from helpers import dataset_of, low_ids, settings_for, trajectories, validated
 
 from lightrft_like import UserError, train
 from lightrft_like.config import Source
 from lightrft_like.data.feed import Feed
 from lightrft_like.data.files.sources import open_source
-from lightrft_like.data.validation import survey
+from lightrft_like.data.validation import validate
 from lightrft_like.distributed import World
 
 COMPRESSORS = {
@@ -198,7 +198,7 @@ def taken(llama, folder, values, role="train", **source):
     """The values of the `split` column in the rows that are used."""
     (folder / "a.jsonl").write_text(lines({"prompt": "q", "Split": value} for value in values))
     dataset = dataset_of(llama, None, role=role, **{role: {"path": str(folder / "a.jsonl"), **source}})
-    return [values[row] for row in surveyed(dataset).rows[0]]
+    return [values[row] for row in validated(dataset).rows[0]]
 
 
 @pytest.mark.parametrize(
@@ -230,7 +230,7 @@ def test_held_out_rows_are_trained_on_request(llama, tmp_path):
     assert taken(llama, tmp_path, ["test", "dev"], split="test") == ["test"]
     assert taken(llama, tmp_path, ["train", "test", None], split="all") == ["train", "test", None]
     with pytest.raises(UserError, match="marks no training rows"):
-        surveyed(dataset_of(llama, [{"prompt": "q", "split": "test"}]))
+        validated(dataset_of(llama, [{"prompt": "q", "split": "test"}]))
 
 
 def test_ranks_that_each_see_other_values_agree_on_the_rows(llama):
@@ -244,7 +244,7 @@ def test_ranks_that_each_see_other_values_agree_on_the_rows(llama):
             barrier.wait()
             return [shares[other] for other in range(3)]
 
-        return survey(dataset, SimpleNamespace(rank=rank, size=3, gather=gather), lambda _: None).rows[0].tolist()
+        return validate(dataset, SimpleNamespace(rank=rank, size=3, gather=gather), lambda _: None).rows[0].tolist()
 
     own = [dataset_of(llama, rows, drop_invalid=True) for _ in range(3)]
     with ThreadPoolExecutor(3) as pool:
@@ -253,17 +253,17 @@ def test_ranks_that_each_see_other_values_agree_on_the_rows(llama):
 
 def test_rows_that_are_both_trained_and_evaluated_are_counted(llama, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("lightrft_like"), "propagate", True)
-    trained = surveyed(dataset_of(llama, ["a", "b", "c"]))
-    trained.warn_of_overlap(surveyed(dataset_of(llama, ["d"], role="eval")))
+    trained = validated(dataset_of(llama, ["a", "b", "c"]))
+    trained.warn_of_overlap(validated(dataset_of(llama, ["d"], role="eval")))
     assert "not held out" not in caplog.text
-    trained.warn_of_overlap(surveyed(dataset_of(llama, ["d", "c", "a"], role="eval")))
+    trained.warn_of_overlap(validated(dataset_of(llama, ["d", "c", "a"], role="eval")))
     assert "2 of the 3 rows in data.eval are trained on too" in caplog.text
 
 
 def test_a_limited_evaluation_has_rows_of_every_source(llama, tmp_path):
     for name in "ab":
         (tmp_path / f"{name}.jsonl").write_text(lines([name] * 3))
-    found = surveyed(dataset_of(llama, None, role="eval", eval=[str(tmp_path / f"{name}.jsonl") for name in "ab"]))
+    found = validated(dataset_of(llama, None, role="eval", eval=[str(tmp_path / f"{name}.jsonl") for name in "ab"]))
     assert (found.eval_rows(2), found.eval_rows(None)) == ([0, 1, 3, 4], [0, 1, 2, 3, 4, 5])
 
 
@@ -272,7 +272,7 @@ def test_a_file_that_changes_stops_the_feed_and_a_touch_or_a_copy_does_not(llama
     path = tmp_path / "a.jsonl"
     path.write_text(lines(f"old {number}" for number in range(8)))
     dataset = dataset_of(llama, path, drop_invalid=True, shuffle=False)
-    feed = Feed(dataset, surveyed(dataset), World(), seed=0)
+    feed = Feed(dataset, validated(dataset), World(), seed=0)
     os.utime(path, (1, 1))
     assert feed.load([0], [])[0].example.prompt == "old 0"
     shutil.copy(path, tmp_path / "copy").replace(path)

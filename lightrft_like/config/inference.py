@@ -49,7 +49,7 @@ class Output(RunConfig):
     """The seed of the samples, and of the order of shuffled options."""
 
 
-_CHAT_SETTINGS = (
+_CHAT_SETTINGS: tuple[str, ...] = (
     "model.path",
     "model.processor_kwargs",
     "model.chat_template",

@@ -10,7 +10,7 @@ import numpy as np
 from lightrft_like.data.dataset import Dataset, InvalidRow
 from lightrft_like.data.order import Order
 from lightrft_like.data.types import Group
-from lightrft_like.data.validation import Survey
+from lightrft_like.data.validation import ValidatedRows
 from lightrft_like.distributed import World
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,10 @@ class Loader:
 
     def load(self, rows: Sequence[int], upcoming: Sequence[int]) -> list[Group]:
         """This rank's share of `rows`. Its share of `upcoming`, a guess at the next call's, loads meanwhile."""
-        futures = [self._prefetched.pop(key, None) or self._pool.submit(self._group, *key) for key in self._share(rows)]
+        futures = [
+            self._prefetched.pop(key) if key in self._prefetched else self._pool.submit(self._group, *key)
+            for key in self._share(rows)
+        ]
         for wrong_guess in self._prefetched.values():
             wrong_guess.cancel()
         self._prefetched = {key: self._pool.submit(self._group, *key) for key in self._share(upcoming)}
@@ -61,11 +64,13 @@ def batches_of(dataset: Dataset, rows: Sequence[int], size: int, world: World) -
 
 
 class Feed(Loader):
-    def __init__(self, dataset: Dataset, survey: Survey, world: World, seed: int, one_pass: bool = False) -> None:
+    def __init__(
+        self, dataset: Dataset, validated: ValidatedRows, world: World, seed: int, one_pass: bool = False
+    ) -> None:
         """With `one_pass`, the batch in which the first pass ends is cut short there."""
         super().__init__(dataset, world)
         weights = [source.weight for source in dataset.sources if source.weight]
-        self.order = Order(survey.rows, weights, seed, dataset.config.shuffle)
+        self.order = Order(validated.rows, weights, seed, dataset.config.shuffle)
         self.one_pass = one_pass
         self.position = 0  # rows drawn so far
 

@@ -149,7 +149,7 @@ class Rollout:
         return self.ids[self.covered :] if self.covered else self.ids
 
     @cached_property
-    def trained(self) -> int:
+    def num_trained_tokens(self) -> int:
         """The number of trained tokens."""
         return int(self.mask.sum())
 

@@ -30,7 +30,7 @@ _MOST_ERRORS = 1000
 
 
 @dataclass
-class Survey:
+class ValidatedRows:
     rows: list[np.ndarray]  # per source, those that can be used
     dropped: int
     columns: set[str]
@@ -45,7 +45,7 @@ class Survey:
             return np.concatenate(self.rows)[:most].tolist()
         return [row for source in self.rows for row in source[:most].tolist()]
 
-    def warn_of_overlap(self, held_out: "Survey") -> None:
+    def warn_of_overlap(self, held_out: "ValidatedRows") -> None:
         """It is no error, since scoring the training rows is a usual first check that a model can learn at all."""
         evaluated = held_out.contents[np.concatenate(held_out.rows)]
         trained = self.contents[np.concatenate(self.rows)]
@@ -60,7 +60,7 @@ class _Findings:
     """Of one rank's share of the rows. Per-row facts are in arrays, to keep large sets small."""
 
     usable: np.ndarray  # [rows] bool
-    contents: np.ndarray  # [rows], as in Survey
+    contents: np.ndarray  # [rows], as in ValidatedRows
     splits: np.ndarray  # [rows]: the number of the row's value in `split_values`
     split_values: dict[str, int] = field(default_factory=dict)  # of the `split` column; "" stands for none
     errors: dict[int, str] = field(default_factory=dict)
@@ -70,7 +70,7 @@ class _Findings:
     smallest: dict[MediaKind, tuple[int, int]] = field(default_factory=dict)  # (bytes, row)
 
 
-def survey(dataset: Dataset, world: World, check: Callable[[Example], None]) -> Survey:
+def validate(dataset: Dataset, world: World, check: Callable[[Example], None]) -> ValidatedRows:
     """`check` may raise RowError for what only the trainer knows, such as a reward's missing column."""
     share = rank_share(len(dataset), world)
     findings = world.gather(_inspect(dataset, share, check))
@@ -96,7 +96,7 @@ def survey(dataset: Dataset, world: World, check: Callable[[Example], None]) -> 
     samples = [dataset.group(row).prompt for row in sorted({row for _, row in smallest.values()})]
     labels = set().union(*(found.labels for found in findings))
     contents = np.concatenate([found.contents for found in findings])
-    return Survey(rows, len(errors), columns, labels, samples, contents, dataset.config.reading_rules)
+    return ValidatedRows(rows, len(errors), columns, labels, samples, contents, dataset.config.reading_rules)
 
 
 def _rows_of_role(dataset: Dataset, usable: np.ndarray, findings: list[_Findings]) -> list[np.ndarray]:

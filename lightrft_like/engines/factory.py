@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+from collections.abc import Callable
 from importlib.util import find_spec
 
 from lightrft_like.config import RolloutConfig
@@ -109,7 +110,8 @@ def _make_custom_engine(
             f"rollout.engine: {name} cannot be called as {name}(config, pretrained, strategy, "
             f"**rollout.engine_options): {error}"
         ) from None
-    engine = engine_class(*arguments, **options)
+    constructor: Callable[..., Engine] = engine_class
+    engine = constructor(*arguments, **options)
     if not isinstance(engine, SimpleEngine):
         return CheckedEngine(engine, config, pretrained)
     if not hasattr(engine, "_stop_rules"):

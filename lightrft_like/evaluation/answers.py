@@ -13,7 +13,7 @@ from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.eval_prompts import appended, hides_choices, takes_instruction
 from lightrft_like.data.layouts.rows import lettered, shuffled
 from lightrft_like.data.types import Example, Group, Rollout, RowError
-from lightrft_like.data.validation import Survey
+from lightrft_like.data.validation import ValidatedRows
 from lightrft_like.distributed import World
 from lightrft_like.engines.generator import Generator
 from lightrft_like.errors import UserError, suggestion
@@ -124,9 +124,9 @@ class AnswerEvaluator(Evaluator):
             raise RowError("it is a preference pair, which needs a scalar reward model, or data.judge")
         self.scorer.check_row(example)
 
-    def load(self, survey: Survey) -> None:
-        self.scorer.check_columns(survey.columns, "eval")
-        model = self.generator.load_model(self.world, survey.samples)
+    def load(self, validated: ValidatedRows) -> None:
+        self.scorer.check_columns(validated.columns, "eval")
+        model = self.generator.load_model(self.world, validated.samples)
         self.scorer.load(self.world, self.config.data.media, self.pretrained.tokenizer)
         self.experience_maker.start(model)
 
@@ -161,7 +161,7 @@ class AnswerEvaluator(Evaluator):
                 "correct": self._is_correct(rollout.rewards[self.grader_label]),
                 "reward": rollout.reward,
                 "rewards": rollout.rewards,
-                "tokens": rollout.trained,
+                "tokens": rollout.num_trained_tokens,
                 "finish_reason": rollout.finish_reason,
                 "truncated": rollout.truncated,
             }

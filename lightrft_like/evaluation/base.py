@@ -8,7 +8,7 @@ from lightrft_like.algorithms.accuracy import share_interval
 from lightrft_like.config.inference import EvalConfig
 from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.types import Example, Group
-from lightrft_like.data.validation import Survey
+from lightrft_like.data.validation import ValidatedRows
 from lightrft_like.distributed import World
 from lightrft_like.distributed.phases import PhaseTimer
 from lightrft_like.runs.files import Record
@@ -31,7 +31,7 @@ class Evaluator(ABC):
         """Raise RowError if it cannot be evaluated."""
 
     @abstractmethod
-    def load(self, survey: Survey) -> None:
+    def load(self, validated: ValidatedRows) -> None:
         """Load the models, now that the input has passed."""
 
     @abstractmethod

@@ -19,7 +19,7 @@ from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.encoding.encoder import Encoder
 from lightrft_like.data.feed import batches_of
 from lightrft_like.data.pretrained import Pretrained
-from lightrft_like.data.validation import survey
+from lightrft_like.data.validation import validate
 from lightrft_like.distributed import World, join
 from lightrft_like.errors import UserError
 from lightrft_like.evaluation.answers import AnswerEvaluator, JudgeEvaluator
@@ -94,20 +94,20 @@ def _with_trained_input(data: DataConfig, pretrained: Pretrained) -> DataConfig:
 
 def _run(evaluator: Evaluator) -> Evaluation:
     config, world, dataset = evaluator.config, evaluator.world, evaluator.dataset
-    surveyed = survey(dataset, world, evaluator.check_row)
+    validated = validate(dataset, world, evaluator.check_row)
     max_rows = config.data.max_eval_rows
-    rows = surveyed.eval_rows(max_rows and max_rows * evaluator.rows_per_item)
+    rows = validated.eval_rows(max_rows and max_rows * evaluator.rows_per_item)
     with evaluator.timer.phase("load"):
-        evaluator.load(surveyed)
+        evaluator.load(validated)
 
     folder = world.on_main(lambda: _new_folder(config))
     start = time.perf_counter()
-    measured = _measure(evaluator, rows, bool(surveyed.samples), folder / "samples.jsonl")
+    measured = _measure(evaluator, rows, bool(validated.samples), folder / "samples.jsonl")
     if not measured:
         raise UserError("data.eval has no usable rows")
 
     summary = {"model": config.model.path, **evaluator.summary(measured), **evaluator.logged_metrics()}
-    summary["dropped_rows"] = surveyed.dropped + len(rows) - len(measured)
+    summary["dropped_rows"] = validated.dropped + len(rows) - len(measured)
     summary["seconds"] = time.perf_counter() - start
     if len(dataset.source_ranges()) > 1:
         summary["sources"] = _summaries_by_source(evaluator, measured)

@@ -4,7 +4,7 @@ from lightrft_like.config.inference import EvalConfig
 from lightrft_like.config.rewards import ModelRewardConfig
 from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.types import Group
-from lightrft_like.data.validation import Survey
+from lightrft_like.data.validation import ValidatedRows
 from lightrft_like.distributed import World
 from lightrft_like.errors import UserError
 from lightrft_like.evaluation.base import Evaluator, RowLines, estimate
@@ -40,13 +40,13 @@ class ScoreEvaluator(Evaluator):
         self.model.max_tokens_per_batch = config.strategy.max_tokens_per_batch
         self.labelled_heads: dict[str, int] = {}  # the heads for which the data has labels, with their indices
 
-    def load(self, survey: Survey) -> None:
+    def load(self, validated: ValidatedRows) -> None:
         self.model.load(self.world, self.config.data.media, None)
         heads = list(self.pretrained.config.id2label.values())
         if len(heads) > 1:
-            self.labelled_heads = {name: index for index, name in enumerate(heads) if name in survey.labels}
-        if not (self.labelled_heads or "preference" in survey.labels):
-            raise UserError(f"data.eval has the labels {sorted(survey.labels)}, and the model has the heads {heads}")
+            self.labelled_heads = {name: index for index, name in enumerate(heads) if name in validated.labels}
+        if not (self.labelled_heads or "preference" in validated.labels):
+            raise UserError(f"data.eval has the labels {sorted(validated.labels)}, and the model has the heads {heads}")
 
     def close(self) -> None:
         self.model.close()

@@ -50,7 +50,7 @@ class AdvantageEstimator:
     def compute(self, groups: Sequence[Group], kl_coef: float, progress: float = 0.0) -> None:
         """Set each rollout's `advantages`, and with a critic its `returns`. `progress` goes from 0 to 1 in a run."""
         for rollout in rollouts_of(groups):
-            rollout.advantages = torch.zeros(rollout.trained)
+            rollout.advantages = torch.zeros(rollout.num_trained_tokens)
         scored = select(groups, lambda rollout: rollout.reward is not None)
         moments = self.reward_moments
         if self.config.reward_norm == "step":
@@ -95,7 +95,9 @@ class AdvantageEstimator:
         token_rewards = []
         for rollout, reward in zip(group.rollouts, self._penalised_rewards([group]), strict=True):
             total, scale = normalised(reward, moments, self.config)
-            per_token = torch.zeros(rollout.trained) if rollout.token_rewards is None else rollout.token_rewards
+            per_token = (
+                torch.zeros(rollout.num_trained_tokens) if rollout.token_rewards is None else rollout.token_rewards
+            )
             per_token = per_token.double() * scale
             per_token[-1] += total - per_token.sum()  # whatever is not tied to a token comes at the end
             totals.append(total)
@@ -105,7 +107,7 @@ class AdvantageEstimator:
     def _kl_rewards(self, rollout: Rollout, kl_coef: float) -> Tensor:
         """[tokens]: the KL penalty, if it is part of the reward."""
         if not self.config.has_kl_term("reward", kl_coef):
-            return torch.zeros(rollout.trained)
+            return torch.zeros(rollout.num_trained_tokens)
         kl = estimate_kl(computed(rollout.old_logprobs), computed(rollout.reference_logprobs), self.config.kl_estimator)
         return -kl_coef * kl
 
@@ -114,7 +116,7 @@ class AdvantageEstimator:
     ) -> Sequence[Tensor]:
         """Advantages without a critic. Each sample gets one number, or one for each token."""
         config = self.config
-        lengths = [rollout.trained for rollout in group.rollouts]
+        lengths = [rollout.num_trained_tokens for rollout in group.rollouts]
         if self.user_function:
             result = self.user_function(
                 rewards=rewards,

@@ -65,7 +65,9 @@ class Dispatcher:
         for batches, outputs in zip(plan, replica_outputs, strict=True):
             for batch, output in zip(batches, outputs, strict=False):  # the outputs of dummy batches are left over
                 rollouts = rollouts_of(batch)
-                results.update(zip(rollouts, output.split([rollout.trained for rollout in rollouts]), strict=True))
+                results.update(
+                    zip(rollouts, output.split([rollout.num_trained_tokens for rollout in rollouts]), strict=True)
+                )
         return results
 
     def pair_values(
@@ -87,7 +89,9 @@ class Dispatcher:
                 continue
             as_run = [rollout for batch in passes for rollout in rollouts_of(batch)]
             if per_token:
-                values = torch.stack([side.sum(0) for side in values.split([rollout.trained for rollout in as_run])])
+                values = torch.stack(
+                    [side.sum(0) for side in values.split([rollout.num_trained_tokens for rollout in as_run])]
+                )
             pair_order = [as_run.index(rollout) for rollout in rollouts_of(pairs)]
             yield pairs, values[pair_order].unflatten(0, (-1, 2))
 

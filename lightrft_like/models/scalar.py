@@ -50,7 +50,7 @@ class ScalarModel(nn.Module):
         batch = [_with_all_tokens_read(group) for group in batch]
         outputs = self._per_token(batch).unflatten(1, (2, len(self.settings.heads), _QUERIES))
         scores = []
-        for sample in outputs.split([rollout.trained for rollout in rollouts_of(batch)]):
+        for sample in outputs.split([rollout.num_trained_tokens for rollout in rollouts_of(batch)]):
             if len(sample):
                 logits, values = sample[:, 0], sample[:, 1]  # each [tokens, heads, queries]
                 scores.append((logits.softmax(0) * values).sum((0, 2)))

@@ -49,7 +49,7 @@ def get(name: str, **settings: Any) -> RewardFunction:
 
 
 def resolve(entries: RewardLike | Sequence[RewardLike], required: bool = True) -> list[Reward]:
-    listed = entries if isinstance(entries, list | tuple) else [entries]
+    listed: Sequence[Any] = entries if isinstance(entries, list | tuple) else [entries]
     if required and not listed:
         raise UserError(f"rewards: give at least one, such as {', '.join(BUILT_IN)} or file.py:function")
     configs: dict[str, RewardConfig] = {}

@@ -189,8 +189,10 @@ def _add_reward(rollout: Rollout, reward: Reward, value: Any) -> None:
         return
     rollout.rewards[label] = total
     rollout.reward = (rollout.reward or 0.0) + weight * total
-    if numbers.numel() > 1 and rollout.trained:
+    if numbers.numel() > 1 and rollout.num_trained_tokens:
         # An observation's tokens are not trained, so their rewards go to the last trained token before them.
         last_trained = rollout.mask.cumsum(0) - 1  # [ids]
-        earned = torch.zeros(rollout.trained).index_add_(0, last_trained, weight * numbers.float())  # [trained tokens]
+        earned = torch.zeros(rollout.num_trained_tokens).index_add_(
+            0, last_trained, weight * numbers.float()
+        )  # [trained tokens]
         rollout.token_rewards = earned if rollout.token_rewards is None else rollout.token_rewards + earned

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from lightrft_like.data.validation import Survey
+from lightrft_like.data.validation import ValidatedRows
 from lightrft_like.errors import UserError
 from lightrft_like.models.loading import ModelLoader
 from lightrft_like.runs.checkpoints import Checkpoints, Stateful, latest_whole, load_parts, stored_shapes
@@ -26,13 +26,19 @@ log = logging.getLogger(__name__)
 
 class Checkpointing:
     def __init__(
-        self, trainer: Trainer, folder: RunFolder, plan: Plan, state: LoopState, survey: Survey, rows_in_pass: int
+        self,
+        trainer: Trainer,
+        folder: RunFolder,
+        plan: Plan,
+        state: LoopState,
+        validated: ValidatedRows,
+        rows_in_pass: int,
     ) -> None:
         """`state` is the loop's: `start` fills it from a checkpoint, and `save` stores it."""
         self.trainer = trainer
         self.folder = folder
         self.state = state
-        self.survey = survey
+        self.validated = validated
         self.rows_in_pass = rows_in_pass
         self.job = trainer.job
         self.config = trainer.job.config
@@ -127,7 +133,7 @@ class Checkpointing:
     def _load_models(self) -> None:
         job = self.job
         with job.timer.phase("load"):
-            self.trainer.load(ModelLoader(self.config.model, job.pretrained, self.survey.samples, self.world))
+            self.trainer.load(ModelLoader(self.config.model, job.pretrained, self.validated.samples, self.world))
             self._start_ema()
             job.strategy.size_passes(self.trainer.learners.values())
 

@@ -11,7 +11,7 @@ from lightrft_like.algorithms.shaping import Moments
 from lightrft_like.data.encoding.recorded import reward_of
 from lightrft_like.data.feed import Feed
 from lightrft_like.data.types import Example, Group, Rollout, RowError, select
-from lightrft_like.data.validation import Survey
+from lightrft_like.data.validation import ValidatedRows
 from lightrft_like.errors import UserError
 from lightrft_like.experience.dispatcher import Dispatcher
 from lightrft_like.models.batching import rollouts_of
@@ -48,14 +48,14 @@ class IlqlTrainer(OfflineTrainer):
         if reward is not None and role == "train":
             self._local_rewards.append(reward)
 
-    def check_data(self, role: str, survey: Survey) -> None:
+    def check_data(self, role: str, validated: ValidatedRows) -> None:
         if role == "train":
             rewards = self.job.world.concatenate(self._local_rewards)
             if len(set(rewards)) < 2:
                 raise UserError("data.train: its rewards do not differ, so there is nothing to prefer")
             self._reward_moments = Moments().including(rewards)
         elif self.experience_maker:
-            self.experience_maker.scorer.check_columns(survey.columns, role)
+            self.experience_maker.scorer.check_columns(validated.columns, role)
 
     def load_actor(self, models: ModelLoader) -> nn.Module:
         actor = models.actor(self.job.strategy.dtype)
@@ -93,7 +93,7 @@ class IlqlTrainer(OfflineTrainer):
 
     def forward_backward(self, dispatcher: Dispatcher, groups: list[Group]) -> Sums:
         actor = self.learners["actor"]
-        tokens = sum(rollout.trained for rollout in rollouts_of(groups))
+        tokens = sum(rollout.num_trained_tokens for rollout in rollouts_of(groups))
         sums: Counter[str] = Counter()
         for batch in dispatcher.batches(actor, groups):
             outputs = actor(batch)
@@ -112,14 +112,14 @@ class IlqlTrainer(OfflineTrainer):
             return sampling.evaluate(self.experience_maker, self.job, step, rows, self.last_step)
         return super().evaluate(step, rows)
 
-    def score(self, evaluation: Record) -> float | None:
-        return evaluation["eval/reward"] if self.experience_maker else super().score(evaluation)
+    def checkpoint_metric(self, evaluation: Record) -> float | None:
+        return evaluation["eval/reward"] if self.experience_maker else super().checkpoint_metric(evaluation)
 
 
 def _token_rewards(rollouts: Sequence[Rollout], like: Tensor) -> tuple[Tensor, Tensor]:
     """Each response's reward at its last token, and a mask of those tokens. Both are [tokens], as `like` is."""
-    responses = [rollout for rollout in rollouts if rollout.trained]
-    last_tokens = torch.tensor([response.trained for response in responses], dtype=torch.long).cumsum(0) - 1
+    responses = [rollout for rollout in rollouts if rollout.num_trained_tokens]
+    last_tokens = torch.tensor([response.num_trained_tokens for response in responses], dtype=torch.long).cumsum(0) - 1
     rewards = torch.zeros_like(like)
     rewards[last_tokens] = like.new_tensor([response.reward for response in responses])
     is_last = torch.zeros_like(like, dtype=torch.bool)

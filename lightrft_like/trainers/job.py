@@ -14,7 +14,7 @@ from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.feed import Feed
 from lightrft_like.data.pretrained import Pretrained
 from lightrft_like.data.types import Example
-from lightrft_like.data.validation import Survey
+from lightrft_like.data.validation import ValidatedRows
 from lightrft_like.distributed import World
 from lightrft_like.distributed.phases import PhaseTimer
 from lightrft_like.models.loading import ModelLoader
@@ -56,7 +56,7 @@ class Trainer(ABC):
     def check_row(self, role: str, example: Example) -> None:  # noqa: B027 - optional
         """Raise RowError if this trainer cannot use the row. `role` is train, eval or mixed."""
 
-    def check_data(self, role: str, survey: Survey) -> None:  # noqa: B027 - optional
+    def check_data(self, role: str, validated: ValidatedRows) -> None:  # noqa: B027 - optional
         """Raise UserError if this trainer cannot use the data as a whole."""
 
     def plan_steps(self, rows_in_one_pass: int) -> None:
@@ -93,5 +93,5 @@ class Trainer(ABC):
         """The metrics on these rows of the held-out data, each named eval/..."""
 
     @abstractmethod
-    def score(self, evaluation: Record) -> float | None:
+    def checkpoint_metric(self, evaluation: Record) -> float | None:
         """The number by which the best checkpoint is chosen. Higher is better."""

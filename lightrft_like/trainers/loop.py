@@ -13,7 +13,7 @@ from typing import Any
 
 from lightrft_like.config.importing import name_of
 from lightrft_like.data.feed import Feed
-from lightrft_like.data.validation import Survey, survey
+from lightrft_like.data.validation import ValidatedRows, validate
 from lightrft_like.distributed import watchdog
 from lightrft_like.distributed.stopping import PeerFailed
 from lightrft_like.errors import Interrupted, TrainingError, first_line
@@ -42,15 +42,15 @@ class Loop:
         self.timer = job.timer
         self.monitor = Monitor(folder.path, self.config.trackers)
 
-        surveys = _validate_data(trainer)
-        self.eval_rows = surveys["eval"].eval_rows(job.config.data.max_eval_rows) if job.eval else []
-        self.feed = Feed(job.train, surveys["train"], job.world, self.config.seed, one_pass=not self.config.max_steps)
+        by_role = _validate_data(trainer)
+        self.eval_rows = by_role["eval"].eval_rows(job.config.data.max_eval_rows) if job.eval else []
+        self.feed = Feed(job.train, by_role["train"], job.world, self.config.seed, one_pass=not self.config.max_steps)
         self.state = LoopState(
-            dropped_rows=surveys["train"].dropped,
+            dropped_rows=by_role["train"].dropped,
             unlogged={"step": 0} if self.eval_rows else None,  # a run starts with an evaluation
             trainer=copy.deepcopy(trainer.state),
         )
-        self.checkpointing = Checkpointing(trainer, folder, plan, self.state, surveys["train"], self.feed.order.size)
+        self.checkpointing = Checkpointing(trainer, folder, plan, self.state, by_role["train"], self.feed.order.size)
         self.trajectory_writer = TrajectoryWriter(folder.trajectories, self.config, job.world)
         self._unwritten_trajectories: list[Record] | None = None  # this rank's, of the last step
         self._is_saving = False  # a save that fails is not tried again
@@ -138,7 +138,9 @@ class Loop:
         if self.eval_rows and (not has_trained or self._is_due(self.config.eval_every)):
             with self.timer.phase("eval"):
                 record = record | self.trainer.evaluate(state.step, self.eval_rows)
-            is_best = has_trained and self.config.keep_best and self._update_best(self.trainer.score(record))
+            is_best = (
+                has_trained and self.config.keep_best and self._update_best(self.trainer.checkpoint_metric(record))
+            )
 
         record = self.checkpointing.mark_code_changes(record)
         self.world.on_main(lambda: self.folder.add_metrics(record))
@@ -218,18 +220,18 @@ class Loop:
             log.warning("Stopped after step %d. The same command resumes from there.", step)
 
 
-def _validate_data(trainer: Trainer) -> dict[str, Survey]:
+def _validate_data(trainer: Trainer) -> dict[str, ValidatedRows]:
     """Check every row before a model is loaded. Returns what was found, by the data's role."""
     job = trainer.job
-    surveys = {}
+    by_role = {}
     for dataset in (job.train, job.eval, job.mixed):
         if dataset:
-            surveys[dataset.role] = survey(dataset, job.world, partial(trainer.check_row, dataset.role))
-    for role, result in surveys.items():
+            by_role[dataset.role] = validate(dataset, job.world, partial(trainer.check_row, dataset.role))
+    for role, result in by_role.items():
         trainer.check_data(role, result)
     if job.eval:
-        surveys["train"].warn_of_overlap(surveys["eval"])
-    return surveys
+        by_role["train"].warn_of_overlap(by_role["eval"])
+    return by_role
 
 
 def _log_parameters(trainer: Trainer) -> None:

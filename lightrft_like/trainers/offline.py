@@ -46,7 +46,7 @@ class OfflineTrainer(Trainer):
             sums.update(self.forward_backward(dispatcher, self.gather_groups(dispatcher, local_groups)))
         return {f"eval/{name}": value for name, value in self.metrics(sums).items()}
 
-    def score(self, evaluation: Record) -> float | None:
+    def checkpoint_metric(self, evaluation: Record) -> float | None:
         return None if evaluation["eval/loss"] is None else -evaluation["eval/loss"]
 
     def gather_groups(self, dispatcher: Dispatcher, local_groups: list[Group]) -> list[Group]:

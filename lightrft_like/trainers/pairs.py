@@ -20,7 +20,7 @@ from lightrft_like.algorithms.preferences import (
 )
 from lightrft_like.config.user_functions import UserFunction
 from lightrft_like.data.types import Group
-from lightrft_like.data.validation import Survey
+from lightrft_like.data.validation import ValidatedRows
 from lightrft_like.errors import UserError
 from lightrft_like.experience.dispatcher import Dispatcher
 from lightrft_like.experience.logged import LoggedMeans, logged_means
@@ -49,11 +49,11 @@ class PairTrainer(OfflineTrainer):
         super().__init__(job)
         self.heads = job.config.reward_model.heads  # DPO has the default one, "preference"
 
-    def check_data(self, role: str, survey: Survey) -> None:
-        missing = [head for head in self.heads if head not in survey.labels]
+    def check_data(self, role: str, validated: ValidatedRows) -> None:
+        missing = [head for head in self.heads if head not in validated.labels]
         if missing:
             raise UserError(
-                f"reward_model.heads: data.{role} has no label '{missing[0]}', only {sorted(survey.labels)}"
+                f"reward_model.heads: data.{role} has no label '{missing[0]}', only {sorted(validated.labels)}"
             )
 
     @abstractmethod
@@ -94,7 +94,7 @@ class PairTrainer(OfflineTrainer):
             record |= {f"accuracy/{head}": accuracy for head, accuracy in accuracies.items()}
         return record
 
-    def score(self, evaluation: Record) -> float | None:
+    def checkpoint_metric(self, evaluation: Record) -> float | None:
         return evaluation["eval/accuracy"]
 
     def _labels(self, pairs: list[Group], like: Tensor) -> Tensor:
@@ -146,7 +146,9 @@ class DpoTrainer(PairTrainer):
         for (pairs, logprobs), reference_logprobs in zip(policy_batches, reference_batches, strict=True):
             scores = self.config.beta * (logprobs - reference_logprobs)[..., None]
             labels = self._labels(pairs, scores)
-            lengths = scores.new_tensor([[side.trained for side in pair.rollouts] for pair in pairs]).view(-1, 2, 1)
+            lengths = scores.new_tensor([[side.num_trained_tokens for side in pair.rollouts] for pair in pairs]).view(
+                -1, 2, 1
+            )
             if self._user_loss is None:
                 losses = dpo_loss(scores / self.config.beta, lengths, labels, self.config)
             elif pairs:

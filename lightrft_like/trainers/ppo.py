@@ -14,7 +14,7 @@ from lightrft_like.algorithms.schedule import rate_factor
 from lightrft_like.algorithms.shaping import Moments
 from lightrft_like.data.feed import Feed
 from lightrft_like.data.types import Example, Group, select
-from lightrft_like.data.validation import Survey
+from lightrft_like.data.validation import ValidatedRows
 from lightrft_like.experience.advantages import AdvantageEstimator
 from lightrft_like.experience.dispatcher import Dispatcher
 from lightrft_like.experience.logged import logged_means
@@ -223,11 +223,11 @@ class PPOTrainer(Trainer):
         if role != "mixed":
             self.experience_maker.scorer.check_row(example)
 
-    def check_data(self, role: str, survey: Survey) -> None:
+    def check_data(self, role: str, validated: ValidatedRows) -> None:
         if role == "mixed":
-            self.mixed = Feed(self.job.mixed, survey, self.job.world, self.job.config.run.seed)
+            self.mixed = Feed(self.job.mixed, validated, self.job.world, self.job.config.run.seed)
         else:
-            self.experience_maker.scorer.check_columns(survey.columns, role)
+            self.experience_maker.scorer.check_columns(validated.columns, role)
 
     def load(self, models: ModelLoader) -> None:
         super().load(models)
@@ -250,7 +250,7 @@ class PPOTrainer(Trainer):
     def evaluate(self, step: int, rows: Sequence[int]) -> Record:
         return sampling.evaluate(self.experience_maker, self.job, step, rows, self.last_step)
 
-    def score(self, evaluation: Record) -> float | None:
+    def checkpoint_metric(self, evaluation: Record) -> float | None:
         return evaluation["eval/reward"]
 
     @property

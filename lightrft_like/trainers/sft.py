@@ -14,7 +14,7 @@ def supervise(
     actor: Learner, dispatcher: Dispatcher, groups: list[Group], weight: float = 1.0, aux_coef: float = 0.0
 ) -> Sums:
     """Add `weight` times the gradient of the mean cross-entropy. `aux_coef` weighs the experts' load-balancing loss."""
-    tokens = sum(rollout.trained for rollout in rollouts_of(groups))  # of all ranks and micro-batches
+    tokens = sum(rollout.num_trained_tokens for rollout in rollouts_of(groups))  # of all ranks and micro-batches
     summed_loss = 0.0
     for batch in dispatcher.batches(actor, groups):
         logprobs, _, aux_loss = actor(batch, 1.0, aux_coef > 0)

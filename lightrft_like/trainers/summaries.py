@@ -47,8 +47,8 @@ def of_samples(groups: Sequence[Group], logged: Sequence[Mapping[str, list[float
     for name in reward_names:
         metrics[f"unscored/{name}"] = sum(rollout.rewards[name] is None for rollout in rollouts)
 
-    metrics["completion_tokens"] = sum(rollout.trained for rollout in rollouts)
-    metrics["completion_length"] = known_mean(rollout.trained for rollout in rollouts)
+    metrics["completion_tokens"] = sum(rollout.num_trained_tokens for rollout in rollouts)
+    metrics["completion_length"] = known_mean(rollout.num_trained_tokens for rollout in rollouts)
     metrics["truncated"] = known_mean(rollout.truncated for rollout in rollouts)
     metrics["repetition"] = known_mean(repetition(trained_ids(rollout)) for rollout in rollouts)
     metrics["reflection"] = known_mean(reflections(rollout.text, rollout.turns) > 0 for rollout in rollouts)

@@ -209,7 +209,7 @@ class Updater:
             weights = token_weights(lengths, self.algorithm.reduction, self.rollout_config.max_new_tokens)
             return {rollout: mask * weight for rollout, mask, weight in zip(rollouts, masks, weights, strict=True)}
 
-        tokens = weights_of([torch.ones(rollout.trained) for rollout in rollouts])
+        tokens = weights_of([torch.ones(rollout.num_trained_tokens) for rollout in rollouts])
         policy_tokens = tokens
         if self.algorithm.high_entropy_share < 1:
             policy_tokens = weights_of([computed(rollout.high_entropy) for rollout in rollouts])
@@ -221,12 +221,14 @@ class Updater:
         gap_check_masks = []
         for group in batch:
             for rollout in _trained_rollouts([group]):
-                is_fire_token = torch.zeros(rollout.trained)
+                is_fire_token = torch.zeros(rollout.num_trained_tokens)
                 is_fire_token[0] = self.rollout_config.first_token_temperature is not None
                 fire_masks.append(is_fire_token)
-                gap_check_masks.append(1 - is_fire_token if group.step == step else torch.zeros(rollout.trained))
+                gap_check_masks.append(
+                    1 - is_fire_token if group.step == step else torch.zeros(rollout.num_trained_tokens)
+                )
         return LossInputs(
-            lengths=[rollout.trained for rollout in rollouts_of(batch)],
+            lengths=[rollout.num_trained_tokens for rollout in rollouts_of(batch)],
             advantages=self._joined(rollout.advantages for rollout in rollouts),
             sampler_logprobs=self._joined(rollout.sampler_logprobs for rollout in rollouts),
             old_logprobs=self._joined_if_computed([rollout.old_logprobs for rollout in rollouts]),
@@ -293,4 +295,4 @@ class Updater:
 
 def _trained_rollouts(groups: Sequence[Group]) -> list[Rollout]:
     """All but the rollout of a dummy batch."""
-    return [rollout for rollout in rollouts_of(groups) if rollout.trained]
+    return [rollout for rollout in rollouts_of(groups) if rollout.num_trained_tokens]

@@ -15,7 +15,7 @@ from lightrft_like.data.files.sources import open_source
 from lightrft_like.data.layouts.pair_formats import PairTable
 from lightrft_like.data.layouts.rows import Layouts
 from lightrft_like.data.types import MediaKind, RowError
-from lightrft_like.data.validation import Survey, survey
+from lightrft_like.data.validation import ValidatedRows, validate
 from lightrft_like.distributed import World
 from lightrft_like.errors import UserError
 from lightrft_like.models.loading import ModelLoader, empty_model
@@ -90,23 +90,23 @@ class _Checkup:
             self.warnings.append(f"On this machine the job would stop: {error}")
             return trainer
 
-    def _check_data(self, trainer: Trainer) -> tuple[Survey, float]:
-        """Returns the survey of data.train, and the mean length of its prompts."""
+    def _check_data(self, trainer: Trainer) -> tuple[ValidatedRows, float]:
+        """Returns the validated rows of data.train, and the mean length of its prompts."""
         job = trainer.job
         results = {}
         for dataset in filter(None, (job.train, job.eval, job.mixed)):
-            surveyed = survey(dataset, self.world, partial(trainer.check_row, dataset.role))
-            trainer.check_data(dataset.role, surveyed)
-            report = data.describe_data(dataset, surveyed, self.world)
+            validated = validate(dataset, self.world, partial(trainer.check_row, dataset.role))
+            trainer.check_data(dataset.role, validated)
+            report = data.describe_data(dataset, validated, self.world)
             if dataset is job.train:
-                data.show_first_row(dataset, surveyed, self.world)
-            rows = data.random_rows(surveyed, _CHECKED_ROWS)
+                data.show_first_row(dataset, validated, self.world)
+            rows = data.random_rows(validated, _CHECKED_ROWS)
             self.warnings += report.warnings
             self.warnings += data_findings(dataset, rows, self.plan.rewards, self.plan.environment is not None)
-            results[dataset.role] = surveyed, report.mean_prompt_tokens
+            results[dataset.role] = validated, report.mean_prompt_tokens
         return results["train"]
 
-    def _load_actor(self, trainer: Trainer, train_survey: Survey) -> Any:
+    def _load_actor(self, trainer: Trainer, train_survey: ValidatedRows) -> Any:
         """None under --prompts 0, or if the weights do not fit on this machine."""
         if not self.prompts:
             return None
@@ -118,7 +118,7 @@ class _Checkup:
             return None
         return trainer.load_actor(ModelLoader(job.config.model, job.pretrained, train_survey.samples, self.world))
 
-    def _check_rewards(self, trainer: Trainer, actor: Any, train_survey: Survey) -> None:
+    def _check_rewards(self, trainer: Trainer, actor: Any, train_survey: ValidatedRows) -> None:
         job = trainer.job
         maker = trainer.experience_maker
         assert maker is not None
@@ -137,7 +137,7 @@ def _with_native_engine(job: Job) -> Job:
 
 
 def _holds_pairs(config: Config) -> bool:
-    """Whether the first row is a pair, and no supervised row. Anything else that is wrong shows in the survey."""
+    """Whether the first row is a pair, and no supervised row. Validation reports anything else that is wrong."""
     layouts = Layouts(config.data, True, get_args(MediaKind))
     with suppress(UserError, RowError, IndexError):
         tables, _ = open_source(config.data.train[0], "train", (*layouts.prompt_columns, "chosen"))

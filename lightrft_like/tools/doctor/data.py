@@ -11,7 +11,7 @@ from lightrft_like.data.dataset import Dataset
 from lightrft_like.data.encoding.sequences import supervised_samples
 from lightrft_like.data.feed import batches_of
 from lightrft_like.data.types import Group, Prompt, Rollout, RowError
-from lightrft_like.data.validation import Survey
+from lightrft_like.data.validation import ValidatedRows
 from lightrft_like.distributed import World
 from lightrft_like.tools.doctor.output import print_fact, print_line, print_quote, print_title
 
@@ -26,16 +26,16 @@ class DataReport:
     mean_prompt_tokens: float  # 0 if the rows are no prompts
 
 
-def random_rows(survey: Survey, count: int) -> list[int]:
+def random_rows(validated: ValidatedRows, count: int) -> list[int]:
     """Up to `count` of the usable rows, in the file's order. They are the same each time."""
-    rows = np.concatenate(survey.rows)
+    rows = np.concatenate(validated.rows)
     chosen = random.Random(0).sample(range(len(rows)), min(count, len(rows)))
     return rows[sorted(chosen)].tolist()
 
 
-def describe_data(dataset: Dataset, survey: Survey, world: World) -> DataReport:
-    usable = sum(map(len, survey.rows))
-    rows = random_rows(survey, _MEASURED_MEDIA_ROWS if survey.samples else _MEASURED_ROWS)
+def describe_data(dataset: Dataset, validated: ValidatedRows, world: World) -> DataReport:
+    usable = sum(map(len, validated.rows))
+    rows = random_rows(validated, _MEASURED_MEDIA_ROWS if validated.samples else _MEASURED_ROWS)
     lengths: dict[str, list[int]] = defaultdict(list)
     computed_tokens = 0
     row_tokens = 0
@@ -47,7 +47,7 @@ def describe_data(dataset: Dataset, survey: Survey, world: World) -> DataReport:
                 computed_tokens += _computed_tokens(group.prompt, group.rollouts)
                 row_tokens += _tokens_as_one_sequence(group, dataset)
 
-    dropped = f", and {survey.dropped:,} dropped" if survey.dropped else ""
+    dropped = f", and {validated.dropped:,} dropped" if validated.dropped else ""
     print_title(f"data.{dataset.role}: {usable:,} rows{dropped}")
     for name, values in lengths.items():
         percentiles = np.percentile(values, [0, 50, 90, 99, 100], method="higher")
@@ -56,8 +56,8 @@ def describe_data(dataset: Dataset, survey: Survey, world: World) -> DataReport:
     print_fact("limit", f"{dataset.limit or 'none'}{sampled}")
 
     warnings = []
-    if survey.dropped > len(dataset) / 10:
-        warnings.append(f"data.{dataset.role}: {survey.dropped} of {len(dataset)} rows are dropped.")
+    if validated.dropped > len(dataset) / 10:
+        warnings.append(f"data.{dataset.role}: {validated.dropped} of {len(dataset)} rows are dropped.")
     if computed_tokens != row_tokens:
         ratio = computed_tokens / row_tokens
         print_fact("tokens computed", f"{ratio:.1f} times the rows' own, since the template rewrites earlier turns")
@@ -76,7 +76,7 @@ def _lengths(group: Group, dataset: Dataset) -> dict[str, list[int]]:
     totals = [len((rollout.context or group.prompt).ids) + len(rollout.tail) for rollout in group.rollouts]
     if dataset.task == "scores":  # the last id only marks where the score is read
         return {"tokens": [total - 1 for total in totals]}
-    return {"tokens": totals, "trained tokens": [rollout.trained for rollout in group.rollouts]}
+    return {"tokens": totals, "trained tokens": [rollout.num_trained_tokens for rollout in group.rollouts]}
 
 
 def _computed_tokens(prompt: Prompt, rollouts: list[Rollout]) -> int:
@@ -96,8 +96,8 @@ def _tokens_as_one_sequence(group: Group, dataset: Dataset) -> int:
         return max(_lengths(group, dataset)["tokens"])
 
 
-def show_first_row(dataset: Dataset, survey: Survey, world: World) -> None:
-    first = int(np.concatenate(survey.rows)[0])
+def show_first_row(dataset: Dataset, validated: ValidatedRows, world: World) -> None:
+    first = int(np.concatenate(validated.rows)[0])
     for groups in batches_of(dataset, [first], 1, world):
         for group in groups:  # there is none if its media is unreadable and data.drop_invalid is set
             _show_row(dataset, group)
