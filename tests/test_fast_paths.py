@@ -108,7 +108,7 @@ def test_only_modules_that_compute_the_known_thing_are_fused(cpu_kernels, monkey
 def test_the_draw_in_two_levels_is_the_inverse_of_the_cdf(masses, uniform):
     weights = torch.tensor([[*masses, 0.5, 0.0]] * 2)
     uniforms, sampled = torch.full((2, 1), uniform, dtype=torch.float64), torch.tensor([[True], [False]])
-    drawn, greedy = sampling._choose(weights, uniforms, sampled)[:, 0].tolist()
+    drawn, greedy = sampling._choose_tokens(weights, uniforms, sampled)[:, 0].tolist()
     edges = torch.nn.functional.pad(weights[0].double().cumsum(0) / weights[0].double().sum(), (1, 0))
     assert weights[0, drawn] > 0 and edges[drawn] - 1e-6 <= uniform <= edges[drawn + 1] + 1e-6
     assert greedy == weights[1].argmax()
